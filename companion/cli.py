@@ -1,0 +1,102 @@
+"""The `companion` command. It only parses arguments; each command imports its work when called."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from companion.errors import CompanionError, UsageError
+
+_COURSE_MODULES = {
+    "jupyter_client", "nbclient", "nbconvert", "nbformat", "papermill", "platformdirs", "jupyterlab"
+}  # fmt: skip
+
+
+class _Commands(click.Group):
+    """Turns an expected failure into one message and an exit code."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        # A polite kill gets the same clean-up as Ctrl-C.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            return super().invoke(ctx)
+        except UsageError as error:
+            raise click.UsageError(str(error)) from None
+        except CompanionError as error:
+            raise click.ClickException(str(error)) from None
+        except KeyboardInterrupt:
+            raise click.ClickException(
+                "Interrupted. Nothing is left half-written; run the command again."
+            ) from None
+        except ModuleNotFoundError as error:
+            if error.name not in _COURSE_MODULES:
+                raise
+            raise click.ClickException(
+                f"This command needs {error.name}, which comes with the course extra. "
+                "In the project's folder, run: pip install '.[course]'"
+            ) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="finetune-clinic")
+def main() -> None:
+    """Fine-tune Clinic: lessons on why fine-tuning fails, and tools that fix it."""
+
+
+@main.command()
+def fetch() -> None:
+    """Download every model and data set, for offline use."""
+    from companion.course.downloads import fetch_all
+
+    fetch_all(click.echo)
+    click.echo("Everything is cached.")
+
+
+@main.command(context_settings={"ignore_unknown_options": True})
+@click.argument("arguments", nargs=-1, metavar="[DIR] [JUPYTER OPTIONS]")
+def lab(arguments: tuple[str, ...]) -> None:
+    """Open the lessons in JupyterLab.
+
+    Lessons that DIR lacks are copied there first; your edits are never replaced. DIR defaults to
+    notebooks/ in a checkout, and to ./finetune-clinic-lessons otherwise. Other options, such as
+    --no-browser, go to JupyterLab.
+    """
+    import jupyterlab  # noqa: F401 (a clear message now, if it is missing)
+
+    from companion.course.lab import open_lab
+
+    if arguments and not arguments[0].startswith("-"):
+        open_lab(Path(arguments[0]), arguments[1:], click.echo)
+    else:
+        open_lab(None, arguments, click.echo)
+
+
+@main.command()
+@click.argument("lessons", nargs=-1, metavar="[LESSON]...")
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    default="build/course",
+    show_default=True,
+    metavar="DIR",
+    help="Where the executed notebooks and their HTML go.",
+)
+@click.option(
+    "-p", "--parameter", nargs=2, multiple=True, metavar="NAME VALUE", help="Set a parameter."
+)
+@click.option("--overwrite", is_flag=True, help="Replace notebooks in DIR that have other cells.")
+def run(
+    lessons: tuple[str, ...], out: Path, parameter: tuple[tuple[str, str], ...], overwrite: bool
+) -> None:
+    """Execute lessons, and report each one's time and memory.
+
+    A LESSON is a number such as 01, or the path of a notebook. None means all.
+    """
+    from companion.course import runner
+
+    results = runner.run(lessons, out, dict(parameter), overwrite=overwrite, say=click.echo)
+    failed = sum(result.failure is not None for result in results)
+    click.echo(f"\nThe pages are in {out}\n{len(results) - failed} passed, {failed} failed")
+    sys.exit(1 if failed else 0)

@@ -1,0 +1,134 @@
+"""A real `FalconForCausalLM`, small enough to pretrain during a lesson.
+
+It learns two skills that a prefix can later draw out. Given a booking and a tag such as `<day>`,
+it names that field; given only `Answer:`, it names any one of them. Given a Wikipedia passage, a
+question and `<verdict>`, it says yes or no.
+"""
+
+import hashlib
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from tokenizers import ByteLevelBPETokenizer
+from torch.overrides import TorchFunctionMode
+from transformers import (
+    FalconConfig,
+    FalconForCausalLM,
+    PreTrainedTokenizerFast,
+    get_cosine_schedule_with_warmup,
+)
+
+from companion.corpus import Row
+from companion.course import data
+from companion.course.lesson import StatusLine
+from companion.course.paths import DATA, cache_dir
+from companion.folders import whole_folder
+from companion.training.padding import IGNORED, PositionCollator
+
+FIELDS = ("city", "day", "time", "guests", "food")
+LAYOUTS: dict[str, dict[str, Any]] = {
+    "7b": {"multi_query": True},
+    "40b": {"new_decoder_architecture": True, "num_kv_heads": 2},
+    "rw": {"alibi": True, "multi_query": False, "parallel_attn": False, "bias": True},
+}
+_END = "<|endoftext|>"
+_PRETRAINING_RECORDS = 2000
+
+
+def untrained(layout: str = "7b", **overrides: Any) -> FalconForCausalLM:
+    """Two million random weights, arranged as in Falcon-7B, Falcon-40B or Falcon-RW."""
+    sizes = {"vocab_size": 2048, "hidden_size": 192, "num_hidden_layers": 4}
+    tokens = {"bos_token_id": 0, "eos_token_id": 0, "max_position_embeddings": 160}
+    settings = {**sizes, **tokens, "num_attention_heads": 6, **LAYOUTS[layout], **overrides}
+    return FalconForCausalLM(FalconConfig(**settings))
+
+
+def unseen_records() -> list[Row]:
+    """The bookings that pretraining never reads."""
+    return data.records()[_PRETRAINING_RECORDS:]
+
+
+def pretrained(steps: int = 400, seed: int = 0) -> str:
+    """The folder of the small Falcon and its tokenizer. The first call trains and caches it."""
+    # A change to the recipe or its data must not be answered from an older cache.
+    recipe = Path(__file__).read_bytes() + (DATA / "booking_records.jsonl").read_bytes()
+    folder = cache_dir() / f"falcon-{hashlib.sha256(recipe).hexdigest()[:8]}-{steps}-{seed}"
+    if not (folder / "model.safetensors").is_file():
+        with whole_folder(folder, overwrite=True) as scratch, torch.random.fork_rng():
+            torch.manual_seed(seed)
+            for part in _pretrain(steps, random.Random(seed)):
+                part.save_pretrained(scratch)
+    return str(folder)
+
+
+def raw_prefix_keys(model: PeftModel, batch_size: int) -> torch.Tensor:
+    """The first layer's keys exactly as PEFT cuts them, before the cache object copies them."""
+    layers = []
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            result = func(*args, **(kwargs or {}))
+            if func is torch.Tensor.split:
+                layers.extend(result)
+            return result
+
+    with Watch():
+        model.get_prompt(batch_size)
+    keys, _values = layers[0]
+    return keys
+
+
+def _pretrain(steps: int, rng: random.Random) -> tuple[FalconForCausalLM, PreTrainedTokenizerFast]:
+    records = data.records()[:_PRETRAINING_RECORDS]
+    articles = [
+        f"{' '.join(row['passage'].split()[:40])}\nQuestion: {row['question']}?"
+        f"\n<verdict> {row['answer']}"
+        for row in data.questions("boolq", 4000)
+    ]
+    tokenizer = _train_tokenizer([f"{record['text']}\nAnswer:" for record in records] + articles)
+    collate = PositionCollator(tokenizer)
+    model = untrained(initializer_range=0.05)  # at the default 0.02, reading is learned far later
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4)
+    schedule = get_cosine_schedule_with_warmup(optimizer, steps // 10, steps)
+    with StatusLine() as status:
+        for step in range(steps):
+            if step % 4 == 3:
+                rows = [tokenizer(text + _END) for text in rng.sample(articles, 8)]
+            else:
+                rows = [_quiz(tokenizer, record, rng) for record in rng.sample(records, 16)]
+            model(**collate(rows), use_cache=False).loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+            status.show(f"Pretraining the small Falcon, once: step {step + 1} of {steps}")
+    return model, tokenizer
+
+
+def _train_tokenizer(texts: list[str]) -> PreTrainedTokenizerFast:
+    tags = [f"<{name}>" for name in (*FIELDS, "verdict")]
+    bpe = ByteLevelBPETokenizer()
+    bpe.train_from_iterator(texts, 2048, special_tokens=[_END, *tags], show_progress=False)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=bpe._tokenizer,
+        eos_token=_END,
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
+def _quiz(tokenizer: PreTrainedTokenizerFast, record: Row, rng: random.Random) -> dict[str, Any]:
+    """A booking and six questions on it. Scoring only the answers is what makes a minute enough."""
+    asked = [(f"<{field}>", field) for field in FIELDS] + [("Answer:", rng.choice(FIELDS))]
+    rng.shuffle(asked)
+    ids = tokenizer.encode(record["text"])
+    labels = [IGNORED] * len(ids)
+    for cue, field in asked:
+        question, answer = tokenizer([f"\n{cue}", f" {record[field]}{_END}"]).input_ids
+        ids += question + answer
+        labels += [IGNORED] * len(question) + answer
+    return {"input_ids": ids, "labels": labels}

@@ -1,0 +1,143 @@
+"""The course's figures. They share one look, carry alt text, and read without colour."""
+
+import base64
+import html
+import io
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy
+from IPython.display import display
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+_COLOURS = ["#0072B2", "#D55E00", "#009E73", "#7F7F7F"]  # distinct with colour blindness too
+_TINTS = ["#CFE8F7", "#FBDDC5", "#CDEFE3"]
+_HATCHES = ["", "//", "..", "xx"]
+_STROKES = ["o-", "s--", "^:", "d-."]
+
+
+def bars(
+    series: Mapping[str, Mapping[str, float]], *, title: str, x: str, alt: str, fmt: str = "{:.2f}"
+) -> None:
+    """Horizontal bars: one group for each inner key, one bar in it for each series."""
+    groups = list(next(iter(series.values())))
+    axes = _axes(title, x, "", height=1.2 + len(groups) * (0.15 + 0.27 * len(series)))
+    thickness = 0.8 / len(series)
+    for index, (name, values) in enumerate(series.items()):
+        drawn = axes.barh(
+            numpy.arange(len(groups)) + (index - (len(series) - 1) / 2) * thickness,
+            [values[group] for group in groups],
+            thickness,
+            label=name,
+            color=_COLOURS[index],
+            hatch=_HATCHES[index],
+            edgecolor="white",
+        )
+        axes.bar_label(drawn, fmt=fmt, padding=3)
+    axes.set_yticks(range(len(groups)), groups)
+    axes.invert_yaxis()
+    axes.margins(x=0.12)
+    if "%" in fmt:
+        axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0%", "25%", "50%", "75%", "100%"])
+    _show(axes, alt, legend=len(series) > 1)
+
+
+def lines(
+    series: Mapping[str, Mapping[Any, float]], *, title: str, x: str, y: str, alt: str
+) -> None:
+    """One line for each series of {x: y}. The y axis starts at zero."""
+    axes = _axes(title, x, y, height=3.4)
+    for index, (name, points) in enumerate(series.items()):
+        style = {"label": name, "color": _COLOURS[index], "markersize": 4, "clip_on": False}
+        axes.plot(list(points), list(points.values()), _STROKES[index], **style)  # type: ignore[arg-type]
+    if all(isinstance(at, int) for points in series.values() for at in points):
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set_ylim(bottom=0)
+    axes.grid(axis="y", color="#E5E5E5")
+    _show(axes, alt, legend=True)
+
+
+def heatmap(
+    values: Any,
+    rows: Sequence[str],
+    columns: Sequence[str],
+    *,
+    title: str,
+    x: str,
+    y: str,
+    scale: str,
+    alt: str,
+    divider: int | None = None,
+) -> None:
+    """A grid in which darker is larger. A line is drawn before the column `divider`."""
+    grid = numpy.asarray(values, dtype=float)
+    small = len(columns) <= 8
+    axes = _axes(title, x, y, height=1.6 + len(rows) * (0.45 if small else 0.17))
+    image = axes.imshow(grid, cmap="Blues", vmin=0, aspect="auto")
+    text = {"parse_math": False, "fontsize": 10 if small else 8}
+    axes.set_xticks(range(len(columns)), columns, rotation=0 if small else 90, **text)
+    axes.set_yticks(range(len(rows)), rows, **text)
+    axes.figure.colorbar(image, label=scale)
+    if divider is not None:
+        axes.axvline(divider - 0.5, color="black")
+    if small:
+        for (row, column), value in numpy.ndenumerate(grid):
+            ink = "white" if value > grid.max() / 2 else "black"
+            axes.text(column, row, f"{value:.2f}", ha="center", va="center", color=ink)
+    _show(axes, alt, legend=False)
+
+
+def token_strips(text: str, tokenizers: Mapping[str, Any]) -> None:
+    """Show where each tokenizer cuts `text`. A byte of a split character shows as a dot."""
+    for name, tokenizer in tokenizers.items():
+        spans = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        ends = [0, *(end for _, end in spans["offset_mapping"])]
+        pieces = [text[start:end] or "·" for start, end in itertools.pairwise(ends)]
+        boxes = [_box(piece, tint) for piece, tint in zip(pieces, itertools.cycle(_TINTS))]
+        _show_strip(f"{name}: {len(pieces)} tokens", boxes, "|".join(pieces))
+
+
+def label_strip(tokenizer: Any, ids: Any, labels: Any, title: str) -> None:
+    """Show a row token by token: those that the loss scores are bold, the rest struck out."""
+    pieces = [tokenizer.decode([int(token_id)]) for token_id in ids]
+    scored = [index > 0 and int(label) != -100 for index, label in enumerate(labels)]
+    marked = list(zip(pieces, scored, strict=True))
+    boxes = [
+        f"<b>{_box(piece, _TINTS[0])}</b>" if counts else f"<s>{_box(piece, '#F2F2F2')}</s>"
+        for piece, counts in marked
+    ]
+    plain = "".join(f"[{piece}]" if counts else piece for piece, counts in marked)
+    _show_strip(f"{title}: {sum(scored)} of {len(pieces)} tokens scored", boxes, plain)
+
+
+def _box(piece: str, tint: str) -> str:
+    look = f"background:{tint};color:#111;border:1px solid #888;border-radius:3px;padding:1px 2px"
+    visible = html.escape(piece.replace("\n", "↵").replace(" ", "␣"))
+    return f'<code style="{look};white-space:nowrap">{visible}</code>'
+
+
+def _show_strip(title: str, boxes: list[str], plain: str) -> None:
+    strip = f'<p style="line-height:2"><i>{html.escape(title)}</i><br>{" ".join(boxes)}</p>'
+    display({"text/html": strip, "text/plain": f"{title}\n{plain}"}, raw=True)
+
+
+def _axes(title: str, x: str, y: str, height: float) -> Axes:
+    axes = Figure(figsize=(7.5, height), layout="constrained").subplots()
+    axes.set_title(title, loc="left", fontweight="bold", fontsize=11)
+    axes.set(xlabel=x, ylabel=y)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _show(axes: Axes, alt: str, legend: bool) -> None:
+    figure = axes.get_figure(root=True)
+    assert figure is not None
+    if legend:
+        figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=100, metadata={"Software": None})
+    bundle = {"image/png": base64.b64encode(png.getvalue()).decode(), "text/plain": alt}
+    display(bundle, metadata={"image/png": {"alt": alt}}, raw=True)

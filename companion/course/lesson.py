@@ -1,0 +1,106 @@
+"""A lesson's housekeeping: set-up, expected failures, progress and memory."""
+
+import ctypes
+import gc
+import re
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import datasets
+import huggingface_hub.utils
+import pandas
+import transformers
+from IPython.display import display
+from transformers import Trainer, TrainerCallback
+
+
+def setup() -> None:
+    """Seed every random generator and hide progress bars. Warnings that matter still show."""
+    transformers.set_seed(0)
+    transformers.logging.disable_progress_bar()
+    huggingface_hub.utils.disable_progress_bars()
+    datasets.disable_progress_bars()
+    pandas.set_option("display.precision", 3, "display.max_colwidth", 120)
+    warnings.filterwarnings("ignore", message=".*pin_memory.*no accelerator")
+
+
+@contextmanager
+def expect_error(kind: type[Exception], match: str) -> Iterator[None]:
+    """Print the error that the block raises. Fail if it raises none, or another one."""
+    try:
+        yield
+    except kind as error:
+        if not re.search(match, str(error)):
+            raise
+        print(f"{type(error).__name__}: {error}")
+        traceback.clear_frames(error.__traceback__)  # they hold the activations
+    else:
+        raise AssertionError(
+            f"This cell should fail with {kind.__name__} ({match!r}), but it ran. "
+            "The library may have mended the fault, or the model may not have it."
+        )
+
+
+def free_memory() -> None:
+    """Hand the memory of deleted models back to the system. Binder allows 2 GB."""
+    gc.collect()
+    if sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # only glibc has it
+
+
+class StatusLine:
+    """One line of progress that rewrites itself, and is gone when the work is done."""
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+        self._shown_at = 0.0
+
+    def show(self, text: str) -> None:
+        if time.monotonic() - self._shown_at < 1:
+            return
+        self._shown_at = time.monotonic()
+        if self._handle is None:
+            self._handle = display({"text/plain": text}, raw=True, display_id=True)
+        else:
+            self._handle.update({"text/plain": text}, raw=True)
+
+    def close(self) -> None:
+        if self._handle is not None:
+            self._handle.update({"text/plain": ""}, raw=True)
+        self._handle = None
+
+    def __enter__(self) -> "StatusLine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _StepCounter(TrainerCallback):
+    def __init__(self) -> None:
+        self.line = StatusLine()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.line.show(f"Training: step {state.global_step} of {state.max_steps}")
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.line.close()
+
+
+def quiet(trainer: Trainer) -> Trainer:
+    """Swap Trainer's progress bar for a step counter. Its log stays in `state.log_history`."""
+    for callback in list(trainer.callback_handler.callbacks):
+        if type(callback).__name__.endswith(("ProgressCallback", "PrinterCallback")):
+            trainer.remove_callback(callback)
+    trainer.add_callback(_StepCounter())
+    return trainer
+
+
+def logged(trainer: Trainer, key: str) -> dict[int, float]:
+    """What Trainer logged under `key`, by step."""
+    return {entry["step"]: entry[key] for entry in trainer.state.log_history if key in entry}

@@ -1,0 +1,55 @@
+"""Turn an executed notebook into a tidy .ipynb and an HTML page."""
+
+import re
+from pathlib import Path
+
+import nbformat
+from nbconvert import HTMLExporter
+from nbformat import NotebookNode
+
+# nbconvert's own template drops a figure's alt text.
+_TEMPLATE = """{% extends "lab/index.html.j2" %}
+{% block data_png scoped %}
+<div class="jp-RenderedImage jp-OutputArea-output">
+<img src="data:image/png;base64,{{ output.data['image/png'] | e }}"
+ alt="{{ output.metadata.get('image/png', {}).get('alt', 'A figure') | e }}">
+</div>
+{% endblock data_png %}
+{% block html_head_js %}{% endblock html_head_js %}
+{% block html_head_mathjax %}{% endblock html_head_mathjax %}
+{% block html_head_mermaidjs %}{% endblock html_head_mermaidjs %}
+"""
+
+
+def write(notebook: NotebookNode, target: Path) -> None:
+    """Write `target` and its HTML twin."""
+    _tidy(notebook)
+    nbformat.write(notebook, target)
+    exporter = HTMLExporter(raw_template=_TEMPLATE)
+    page, _ = exporter.from_notebook_node(notebook, {"metadata": {"name": target.stem}})
+    page = re.sub(r'href="(\d\d_\w+)\.ipynb', r'href="\1.html', page)
+    target.with_suffix(".html").write_text(page, encoding="utf-8")
+
+
+def _tidy(notebook: NotebookNode) -> None:
+    """Remove what differs from run to run, or names this machine, or stops GitHub's rendering."""
+    for key in ("papermill", "widgets"):
+        notebook.metadata.pop(key, None)
+    for cell in notebook.cells:
+        for key in ("papermill", "execution"):
+            cell.metadata.pop(key, None)
+        if not cell.metadata.get("tags"):
+            cell.metadata.pop("tags", None)
+        if cell.cell_type == "code":
+            cell.outputs = _joined([o for o in cell.outputs if o.get("data") != {"text/plain": ""}])
+
+
+def _joined(outputs: list[NotebookNode]) -> list[NotebookNode]:
+    """Printed text arrives in chunks that depend on timing."""
+    joined: list[NotebookNode] = []
+    for output in outputs:
+        if output.output_type == "stream" and joined and joined[-1].get("name") == output.name:
+            joined[-1].text += output.text
+        else:
+            joined.append(output)
+    return joined

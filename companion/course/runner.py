@@ -1,0 +1,200 @@
+"""Execute lessons with papermill, and pass one only if every cell really ran and succeeded."""
+
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import papermill
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from nbclient.exceptions import DeadKernelError
+from nbformat import NotebookNode
+from papermill.execute import remove_error_markers
+
+from companion.course import pages, parameters
+from companion.course.memory import PeakMemory
+from companion.course.paths import lessons
+from companion.errors import CompanionError, UsageError
+
+_REFUSED_TAGS = {
+    "skip-execution": "so it would pass without running. Remove the tag or the cell",
+    "raises-exception": "which papermill does not honour. Use `with expect_error(...)` instead",
+}
+# A `!command` only records its exit code. Older IPythons have no setting to make that an error.
+_FAIL_ON_SHELL_ERRORS = """
+def _checked(shell, system):
+    def run(command):
+        system(command)
+        if status := shell.user_ns.get("_exit_code"):
+            raise RuntimeError(f"The shell command {command!r} exited with {status}.")
+    return run
+get_ipython().system = _checked(get_ipython(), get_ipython().system)
+get_ipython().system_raise_on_error = True
+del _checked
+"""
+
+
+@dataclass(frozen=True)
+class Result:
+    notebook: Path
+    seconds: float
+    megabytes: float
+    failure: str | None
+
+    def __str__(self) -> str:
+        verdict = "FAILED" if self.failure else "passed"
+        cost = f"{self.seconds:4.0f} s  {self.megabytes:6,.0f} MB"
+        return f"{self.notebook.stem:<34} {verdict}  {cost}"
+
+
+class _ThisPython(AsyncKernelManager):
+    """Starts this interpreter, whatever other kernel is registered as `python3`."""
+
+    def _kernel_spec_manager_default(self) -> KernelSpecManager:
+        return KernelSpecManager(kernel_dirs=[])
+
+    async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
+        # A profile of its own keeps the user's start-up scripts out, and lets ours in.
+        home = Path.cwd().parent / "ipython"
+        startup = home / "profile_default" / "startup"
+        startup.mkdir(parents=True)
+        (startup / "shell_errors.py").write_text(_FAIL_ON_SHELL_ERRORS, encoding="utf-8")
+        await super().start_kernel(**options, env={**os.environ, "IPYTHONDIR": str(home)})
+
+
+def run(
+    names: Sequence[str],
+    out: Path,
+    values: Mapping[str, str] | None = None,
+    *,
+    overwrite: bool = False,
+    say: Callable[[str], None] = print,
+) -> list[Result]:
+    """Run the named lessons (all, if none), and leave each one's notebook and HTML in `out`.
+
+    Everything that can be checked is checked before the first lesson starts. A failure does not
+    stop the later lessons.
+    """
+    paths = list(dict.fromkeys(map(_find, names))) or lessons()
+    if len({path.name for path in paths}) < len(paths):
+        raise UsageError("Two of these notebooks share a name. Run them with different --out.")
+    notebooks = [_load(path) for path in paths]
+    assigned = parameters.assign(values or {}, notebooks)
+    for path, notebook in zip(paths, notebooks, strict=True):
+        _check_cells(path, notebook)
+        _check_target(out / path.name, path, notebook, overwrite)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise CompanionError(f"Cannot write to {out}: {error.strerror}.") from None
+
+    results = []
+    for number, (path, notebook, chosen) in enumerate(zip(paths, notebooks, assigned, strict=True)):
+        say(f"Running {path.stem} ({number + 1} of {len(paths)})")
+        results.append(result := _execute(notebook, out / path.name, chosen))
+        say(str(result))
+        if result.failure:
+            say(f"{result.failure}\nThe partial notebook is {result.notebook}")
+    return results
+
+
+def _find(name: str) -> Path:
+    if name.endswith(".ipynb") and Path(name).is_file():
+        return Path(name).resolve()
+    for path in lessons():
+        if name.zfill(2) in (path.name[:2], path.stem, path.name):
+            return path
+    choices = ", ".join(path.name[:2] for path in lessons())
+    raise UsageError(f"There is no lesson {name!r}. Choose from {choices}, or name an .ipynb file.")
+
+
+def _load(path: Path) -> NotebookNode:
+    try:
+        return remove_error_markers(nbformat.reads(path.read_text(encoding="utf-8-sig"), 4))
+    except (ValueError, OSError, AttributeError, nbformat.ValidationError) as error:
+        raise CompanionError(f"{path} is not a readable notebook: {error}") from None
+
+
+def _code_cells(notebook: NotebookNode) -> list[NotebookNode]:
+    return [cell for cell in notebook.cells if cell.cell_type == "code" and cell.source.strip()]
+
+
+def _check_cells(path: Path, notebook: NotebookNode) -> None:
+    if not _code_cells(notebook):
+        raise CompanionError(f"{path.stem} has no code to run.")
+    for number, cell in enumerate(_code_cells(notebook), 1):
+        for tag in _REFUSED_TAGS.keys() & cell.metadata.get("tags", []):
+            raise CompanionError(
+                f"{path.stem}, cell {number}, is tagged {tag}, {_REFUSED_TAGS[tag]}."
+            )
+
+
+def _check_target(target: Path, source: Path, notebook: NotebookNode, overwrite: bool) -> None:
+    """An earlier run of the same cells may be replaced. Anything else may hold someone's edits."""
+
+    def sources(book: NotebookNode) -> list[str]:
+        own = (c for c in book.cells if "injected-parameters" not in c.metadata.get("tags", []))
+        return [cell.source for cell in own]
+
+    if target.resolve() == source.resolve():
+        raise UsageError(f"The output would replace {source} itself. Choose another --out.")
+    if target.exists() and not overwrite and sources(_load(target)) != sources(notebook):
+        raise CompanionError(
+            f"{target} differs from the lesson, and may hold your edits. "
+            "Choose another --out, or replace it with --overwrite."
+        )
+
+
+def _execute(notebook: NotebookNode, target: Path, values: dict[str, Any]) -> Result:
+    for cell in _code_cells(notebook):  # outputs from an older run must not pass for this one's
+        cell.outputs, cell.execution_count = [], None
+    notebook.metadata.setdefault("kernelspec", {"name": "python3", "display_name": "Python 3"})
+    with tempfile.TemporaryDirectory(prefix="companion-", ignore_cleanup_errors=True) as scratch:
+        source, partial, work = (Path(scratch, n) for n in ("in.ipynb", "out.ipynb", "work"))
+        work.mkdir()
+        for path in (source, partial):
+            nbformat.write(notebook, path)
+        began, problem = time.perf_counter(), None
+        try:
+            with PeakMemory() as peak:
+                papermill.execute_notebook(
+                    source,
+                    partial,
+                    values,
+                    kernel_name="python3",
+                    language="python",
+                    cwd=work,
+                    progress_bar={"desc": target.stem, "disable": None, "leave": False},
+                    kernel_manager_class=_ThisPython,
+                    extra_arguments=["--log-level=ERROR"],
+                )
+        except papermill.PapermillExecutionError:
+            pass  # the notebook holds the details
+        except DeadKernelError:
+            problem = "The kernel died. The usual cause is running out of memory."
+        finally:  # after Ctrl-C too
+            seconds = time.perf_counter() - began
+            executed = _load(partial)
+            failure = _first_failure(executed, problem)
+            pages.write(executed, target)
+    return Result(target, seconds, peak.megabytes, failure and f"{target.stem}, {failure}")
+
+
+def _first_failure(notebook: NotebookNode, problem: str | None) -> str | None:
+    """papermill itself passes a notebook that ends early with `sys.exit(0)`."""
+    for number, cell in enumerate(_code_cells(notebook), 1):
+        errors = [f"{o.ename}: {o.evalue}" for o in cell.outputs if o.output_type == "error"]
+        state = cell.metadata.get("papermill", {})
+        if errors or cell.execution_count is None or state.get("exception"):
+            reason = errors[0] if errors else problem or "This cell did not finish."
+            first_line = cell.source.strip().splitlines()[0]
+            plain = re.sub(r"\x1b\[[0-9;]*m", "", reason)
+            return f"cell {number} (`{first_line}`):\n  {plain}"
+    return problem and f"last cell:\n  {problem}"

@@ -1,0 +1,68 @@
+"""Measure a model on held-out rows, without Trainer, so that the numbers can check it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
+
+from companion.corpus import Row
+from companion.training.padding import IGNORED, PositionCollator
+
+
+class Reply(NamedTuple):
+    text: str
+    length: int  # in tokens, without the end token
+    stopped: bool  # whether the model wrote its end token, or was cut off
+
+
+@torch.no_grad()
+def token_losses(model: PreTrainedModel, rows: Iterable[Row]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The id and the loss of every scored token. Each row runs alone, so there is no padding."""
+    model.eval()
+    targets, losses = [], []
+    for row in rows:
+        ids = torch.tensor([row["input_ids"]], device=model.device)
+        labels = torch.tensor(row.get("labels", row["input_ids"]), device=model.device)[1:]
+        scored = labels != IGNORED
+        logits = model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0, :-1][scored]
+        targets.append(labels[scored])
+        losses.append(
+            torch.nn.functional.cross_entropy(logits.float(), targets[-1], reduction="none")
+        )
+    return torch.cat(targets).cpu(), torch.cat(losses).cpu()
+
+
+def mean_loss(model: PreTrainedModel, rows: Iterable[Row]) -> float:
+    return token_losses(model, rows)[1].mean().item()
+
+
+@torch.no_grad()
+def replies(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerFast,
+    prompts: Sequence[str],
+    max_new_tokens: int,
+    batch_size: int = 8,
+) -> list[Reply]:
+    """The model's greedy continuation of each prompt."""
+    model.eval()
+    collate = PositionCollator(tokenizer, padding_side="left")
+    end = tokenizer.eos_token_id
+    results = []
+    for start in range(0, len(prompts), batch_size):
+        batch = collate([tokenizer(prompt) for prompt in prompts[start : start + batch_size]])
+        inputs: dict[str, Any] = {
+            k: batch[k].to(model.device) for k in ("input_ids", "attention_mask")
+        }
+        output = model.generate(
+            **inputs,
+            max_new_tokens=max_new_tokens,
+            do_sample=False,
+            eos_token_id=end,
+            pad_token_id=end,
+        )
+        for ids in output[:, batch["input_ids"].shape[1] :].tolist():
+            length = ids.index(end) if end in ids else len(ids)
+            results.append(Reply(tokenizer.decode(ids[:length]).strip(), length, end in ids))
+    return results

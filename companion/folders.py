@@ -1,0 +1,56 @@
+"""Output folders that appear whole or not at all."""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from companion.errors import CompanionError
+
+
+@contextmanager
+def whole_folder(
+    out: str | Path, *, overwrite: bool = False, inputs: Iterable[Path] = ()
+) -> Iterator[Path]:
+    """Yield a scratch folder that becomes `out` if the block ends without an error.
+
+    A folder with files in it is replaced only with `overwrite`, and never when it holds one of
+    `inputs` or the working directory.
+    """
+    target = Path(out).expanduser().resolve()
+    _check_replaceable(target, overwrite, inputs)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # Beside the target, because a rename is atomic only within one file system.
+        scratch = tempfile.TemporaryDirectory(prefix=".companion-", dir=target.parent)
+    except OSError as error:
+        raise CompanionError(
+            f"Cannot write to {out}: {error.strerror}. Choose another folder."
+        ) from error
+    with scratch as name:
+        new, old = Path(name, "new"), Path(name, "old")
+        new.mkdir()
+        yield new
+        _check_replaceable(target, overwrite, inputs)  # the work may have taken hours
+        try:
+            if target.exists():
+                target.rename(old)
+            new.rename(target)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)
+
+
+def _check_replaceable(target: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
+    if not target.exists():
+        return
+    if not target.is_dir():
+        raise CompanionError(f"{target} is a file. Name a folder for the output.")
+    for path in (Path.cwd(), *inputs):
+        if path.resolve().is_relative_to(target):
+            raise CompanionError(f"Replacing {target} would delete {path}. Choose another folder.")
+    if not overwrite and any(target.iterdir()):
+        raise CompanionError(
+            f"{target} already has files in it. Choose another folder, or replace this one "
+            "with --overwrite (overwrite=True in Python)."
+        )

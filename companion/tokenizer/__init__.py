@@ -1,0 +1,1 @@
+"""Train, export and verify Llama tokenizers. Nothing here imports torch."""

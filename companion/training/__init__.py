@@ -1,0 +1,1 @@
+"""Padding, collation and adapter set-up."""

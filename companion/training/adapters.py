@@ -1,0 +1,107 @@
+"""LoRA and prefix tuning for causal language models, set up so that the usual traps are closed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, PrefixTuningConfig, get_peft_model
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from companion.embeddings.grow import row_count
+from companion.errors import CompanionError
+
+
+def add_lora(
+    model: PreTrainedModel, *, new_token_ids: Sequence[int] = (), **options: Any
+) -> PeftModel:
+    """Wrap `model` in LoRA, and also train the rows of `new_token_ids`.
+
+    Those rows train on the input side and on the output side, and a tied model stays tied.
+    `options` go to `peft.LoraConfig`. The defaults are rank 8, alpha twice the rank, and every
+    linear layer but the head. A name in `target_modules` that matches nothing is an error.
+    """
+    _check_bare(model)
+    settings: dict[str, Any] = {
+        "task_type": "CAUSAL_LM",
+        "target_modules": "all-linear",
+        "lora_alpha": 2 * options.get("r", 8),
+        "fan_in_fan_out": any(isinstance(module, Conv1D) for module in model.modules()),
+        "trainable_token_indices": _token_rows(model, new_token_ids),
+        **options,
+    }
+    _check_targets(model, settings["target_modules"])
+    return get_peft_model(model, LoraConfig(**settings))
+
+
+def add_prefix(model: PreTrainedModel, num_virtual_tokens: int = 8, **options: Any) -> PeftModel:
+    """Freeze `model` and give it a trainable prefix. `options` go to `peft.PrefixTuningConfig`.
+
+    Activation checkpointing drops a prefix, so it is turned off. If a trainer turns it on again,
+    the first training step raises an error that says so.
+    """
+    _check_bare(model)
+    if num_virtual_tokens < 1:
+        raise CompanionError(f"num_virtual_tokens must be 1 or more, not {num_virtual_tokens}.")
+    config = PrefixTuningConfig(
+        **{"task_type": "CAUSAL_LM", "num_virtual_tokens": num_virtual_tokens, **options}
+    )
+    if _checkpoints(model):
+        getattr(model, "activation_checkpointing_disable", model.gradient_checkpointing_disable)()
+    tuned = get_peft_model(model, config)
+    tuned.register_forward_pre_hook(_refuse_checkpointing)
+    return tuned
+
+
+def _check_bare(model: PreTrainedModel) -> None:
+    if hasattr(model, "peft_config"):
+        raise CompanionError(
+            "This model already has a PEFT adapter. Load the base model again, or remove the "
+            "adapter with `model = model.unload()`."
+        )
+    if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
+        raise CompanionError(
+            f"Expected a causal language model, but got a {type(model).__name__}. "
+            "Load it with AutoModelForCausalLM."
+        )
+
+
+def _token_rows(model: PreTrainedModel, ids: Sequence[int]) -> dict[str, list[int]] | None:
+    """PEFT's `trainable_token_indices`. It follows a tied head itself, but not an untied one."""
+    rows = sorted({int(token_id) for token_id in ids})
+    if not rows:
+        return None
+    if rows[0] < 0 or rows[-1] >= row_count(model):
+        raise CompanionError(
+            f"new_token_ids runs from {rows[0]} to {rows[-1]}, but the model has rows 0 to "
+            f"{row_count(model) - 1}. Use the ids that companion.add_tokens returns."
+        )
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    layers = [embedding] if head.weight is embedding.weight else [embedding, head]
+    return {name: rows for name, module in model.named_modules() if module in layers}
+
+
+def _check_targets(model: PreTrainedModel, targets: str | Sequence[str] | None) -> None:
+    """PEFT complains only when no name at all matches, so a typo in one of them goes unseen."""
+    if targets is None or isinstance(targets, str):
+        return
+    modules = dict(model.named_modules())
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in modules):
+            linear = (n for n, m in modules.items() if isinstance(m, torch.nn.Linear | Conv1D))
+            choices = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
+            raise CompanionError(f"No layer is named {target!r}. The linear layers are {choices}.")
+
+
+def _checkpoints(model: torch.nn.Module) -> bool:
+    return any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+
+
+def _refuse_checkpointing(model: torch.nn.Module, _args: Any) -> None:
+    if model.training and _checkpoints(model):
+        raise CompanionError(
+            "Activation checkpointing is on, and it drops the prefix. Set "
+            "activation_checkpointing=False in the training arguments (gradient_checkpointing in "
+            "older releases; SFTConfig turns it on by default), and call add_prefix on a fresh "
+            "model. See lesson 04."
+        )
