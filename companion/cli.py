@@ -1,5 +1,6 @@
 """The `companion` command. It only parses arguments; each command imports its work when called."""
 
+import io
 import signal
 import sys
 from pathlib import Path
@@ -20,6 +21,8 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         # A polite kill gets the same clean-up as Ctrl-C.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name must not crash a summary
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
         except UsageError as error:

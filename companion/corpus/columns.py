@@ -1,6 +1,6 @@
 """Find a row's columns by name, whatever their letter case."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from companion.errors import CompanionError
@@ -26,15 +26,19 @@ def find_column(row: Row, names: Iterable[str]) -> str | None:
     return None
 
 
-def text_column(row: Row, column: str | None, where: str) -> str:
+def text_column(rows: Sequence[Row], column: str | None, where: str) -> str | None:
     """The column that was asked for, or else the obvious one, or else an error that lists them."""
+    row: dict[str, Any] = {}
+    for key, value in (item for sample in rows for item in sample.items()):
+        if not _is_prose(row.get(key)):
+            row[key] = value
+    if not row:
+        return None
     if found := find_column(row, [column] if column else TEXT_NAMES):
         return found
     if column:
         raise CompanionError(f"{where} has no column {column!r}. Its columns are {list(row)}.")
-    candidates = [
-        key for key, value in row.items() if value is None or _is_prose(value) or len(row) == 1
-    ]
+    candidates = [key for key, value in row.items() if _is_prose(value) or len(row) == 1]
     if len(candidates) == 1:
         return candidates[0]
     raise CompanionError(
@@ -44,4 +48,4 @@ def text_column(row: Row, column: str | None, where: str) -> str:
 
 
 def _is_prose(value: object) -> bool:
-    return isinstance(value, str) and (not value.strip() or any(map(str.isalpha, value)))
+    return isinstance(value, str) and any(map(str.isalpha, value))

@@ -11,7 +11,7 @@ from typing import IO, Any
 from companion.errors import CompanionError
 
 COMPRESSED: dict[str, Callable[..., IO[Any]]] = {
-    ".gz": gzip.open,  # type: ignore[dict-item]
+    ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
 }

@@ -1,6 +1,7 @@
 """Work out what a source is, and stream its rows or its text."""
 
 import glob
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -45,15 +46,18 @@ class Corpus:
     def texts(self, column: str | None = None) -> Iterator[str]:
         """The text of every row. Blank and null rows are counted in `empty_rows` and left out."""
         for where, part in self._parts:
-            key = None
-            for number, row in enumerate(self._read(part, where, [column] if column else []), 1):
+            rows = self._read(part, where, [column] if column else [])
+            head = list(itertools.islice(rows, 100))  # the first row alone may lack a column
+            key = text_column([row for row in head if isinstance(row, Mapping)], column, where)
+            for number, row in enumerate(itertools.chain(head, rows), 1):
                 value: Any = row
                 if isinstance(row, Mapping):
-                    if all(map(_is_blank, row.values())):
-                        value = None
+                    key = key or text_column([row], column, where)
+                    if key and (found := find_column(row, [key])):
+                        value = row[found]
                     else:
-                        key = key or text_column(row, column, where)
-                        value = row[find_column(row, [key]) or text_column(row, key, where)]
+                        value = None
+                        self._note(f"{where}: skipped rows that lack the column {key!r}")
                 if _is_blank(value):
                     self.empty_rows += 1
                     continue

@@ -25,8 +25,11 @@ def read_table(
     if title_rows:
         note(f"{path}: skipped {title_rows} line(s) above the header")
     with open_text(path, encoding) as file:
+        heading = next(itertools.islice(file, title_rows, None), "")
         reader = csv.reader(
-            itertools.islice(file, title_rows, None),
+            itertools.chain([heading], file),
+            # A space after the header's every delimiter is layout. Otherwise it is text.
+            skipinitialspace=0 < heading.count(delimiter) == heading.count(f"{delimiter} "),
             delimiter=delimiter,
             quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
             strict=True,

@@ -2,3 +2,8 @@
 
 These modules serve the notebooks. They are not part of the package's public interface.
 """
+
+import warnings
+
+# tqdm asks for ipywidgets as soon as it is imported in a notebook. The lessons show no widgets.
+warnings.filterwarnings("ignore", message="IProgress not found")

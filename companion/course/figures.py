@@ -51,8 +51,8 @@ def lines(
     """One line for each series of {x: y}. The y axis starts at zero."""
     axes = _axes(title, x, y, height=3.4)
     for index, (name, points) in enumerate(series.items()):
-        style = {"label": name, "color": _COLOURS[index], "markersize": 4, "clip_on": False}
-        axes.plot(list(points), list(points.values()), _STROKES[index], **style)  # type: ignore[arg-type]
+        style: dict[str, Any] = {"color": _COLOURS[index], "markersize": 4, "clip_on": False}
+        axes.plot(list(points), list(points.values()), _STROKES[index], label=name, **style)
     if all(isinstance(at, int) for points in series.values() for at in points):
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set_ylim(bottom=0)
@@ -77,7 +77,7 @@ def heatmap(
     small = len(columns) <= 8
     axes = _axes(title, x, y, height=1.6 + len(rows) * (0.45 if small else 0.17))
     image = axes.imshow(grid, cmap="Blues", vmin=0, aspect="auto")
-    text = {"parse_math": False, "fontsize": 10 if small else 8}
+    text: dict[str, Any] = {"parse_math": False, "fontsize": 10 if small else 8}
     axes.set_xticks(range(len(columns)), columns, rotation=0 if small else 90, **text)
     axes.set_yticks(range(len(rows)), rows, **text)
     axes.figure.colorbar(image, label=scale)
@@ -91,10 +91,12 @@ def heatmap(
 
 
 def token_strips(text: str, tokenizers: Mapping[str, Any]) -> None:
-    """Show where each tokenizer cuts `text`. A byte of a split character shows as a dot."""
+    """Show where each tokenizer cuts `text`. A token with no character of its own is a dot."""
     for name, tokenizer in tokenizers.items():
         spans = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
         ends = [0, *(end for _, end in spans["offset_mapping"])]
+        if spans.tokens()[:1] == ["▁"] and not text.startswith(" "):
+            ends[1] = 0  # the space that Llama's tokenizer adds claims the first character
         pieces = [text[start:end] or "·" for start, end in itertools.pairwise(ends)]
         boxes = [_box(piece, tint) for piece, tint in zip(pieces, itertools.cycle(_TINTS))]
         _show_strip(f"{name}: {len(pieces)} tokens", boxes, "|".join(pieces))

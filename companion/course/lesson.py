@@ -25,7 +25,7 @@ def setup() -> None:
     transformers.logging.disable_progress_bar()
     huggingface_hub.utils.disable_progress_bars()
     datasets.disable_progress_bars()
-    pandas.set_option("display.precision", 3, "display.max_colwidth", 120)
+    pandas.set_option("display.precision", 3, "display.max_colwidth", 120, "display.width", 140)
     warnings.filterwarnings("ignore", message=".*pin_memory.*no accelerator")
 
 

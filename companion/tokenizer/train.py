@@ -3,6 +3,7 @@
 import io
 import re
 from pathlib import Path
+from typing import Any
 
 from sentencepiece import SentencePieceTrainer
 
@@ -11,7 +12,7 @@ from companion.errors import CompanionError
 from companion.folders import whole_folder
 from companion.tokenizer.export import write_folder
 
-LLAMA_OPTIONS = {
+LLAMA_OPTIONS: dict[str, Any] = {
     "model_type": "bpe",
     "byte_fallback": True,
     "split_digits": True,

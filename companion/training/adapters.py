@@ -43,9 +43,11 @@ def add_prefix(model: PreTrainedModel, num_virtual_tokens: int = 8, **options: A
     _check_bare(model)
     if num_virtual_tokens < 1:
         raise CompanionError(f"num_virtual_tokens must be 1 or more, not {num_virtual_tokens}.")
-    config = PrefixTuningConfig(
-        **{"task_type": "CAUSAL_LM", "num_virtual_tokens": num_virtual_tokens, **options}
-    )
+    settings = {"task_type": "CAUSAL_LM", "num_virtual_tokens": num_virtual_tokens}
+    if model.config.model_type == "mpt":
+        settings["num_attention_heads"] = model.config.n_heads  # PEFT does not know this name
+        model.register_forward_pre_hook(_refuse_gaps, with_kwargs=True)
+    config = PrefixTuningConfig(**settings | options)
     if _checkpoints(model):
         getattr(model, "activation_checkpointing_disable", model.gradient_checkpointing_disable)()
     tuned = get_peft_model(model, config)
@@ -104,4 +106,14 @@ def _refuse_checkpointing(model: torch.nn.Module, _args: Any) -> None:
             "activation_checkpointing=False in the training arguments (gradient_checkpointing in "
             "older releases; SFTConfig turns it on by default), and call add_prefix on a fresh "
             "model. See lesson 04."
+        )
+
+
+def _refuse_gaps(_model: torch.nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
+    """MPT takes no position_ids, so pads between a prefix and the text cannot be hidden."""
+    mask = kwargs.get("attention_mask")
+    if mask is not None and (mask[:, 0].bool() & (mask.long().diff() > 0).any(dim=1)).any():
+        raise CompanionError(
+            "MPT gives wrong logits for a left-padded row under a prefix. "
+            "Pad on the right, and generate one row at a time."
         )

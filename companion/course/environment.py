@@ -1,0 +1,45 @@
+"""What lesson 00 reports about the machine."""
+
+import os
+import platform
+from importlib import metadata
+from typing import Any
+
+import psutil
+import torch
+from packaging.requirements import Requirement
+
+from companion.course.downloads import MANIFEST, has_file, has_model
+
+_SHOWN = ("torch", "transformers", "tokenizers", "sentencepiece", "datasets", "peft", "accelerate")
+
+
+def libraries() -> list[dict[str, Any]]:
+    """The installed version of each main library, beside the range that this package declares."""
+    declared = map(Requirement, metadata.requires("finetune-clinic") or [])
+    ranges = {requirement.name: requirement.specifier for requirement in declared}
+    return [
+        {
+            "library": name,
+            "installed": (version := metadata.version(name)),
+            "needs": str(ranges[name]),
+            "ok": ranges[name].contains(version, prereleases=True),
+        }
+        for name in _SHOWN
+    ]
+
+
+def hardware() -> str:
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "none (none is needed)"
+    return (
+        f"Python {platform.python_version()}, {os.cpu_count()} CPU cores\n"
+        f"Memory: {psutil.virtual_memory().total / 1e9:.0f} GB (a lesson needs up to 2 GB)\n"
+        f"CUDA GPU: {gpu}"
+    )
+
+
+def downloads() -> list[dict[str, Any]]:
+    """Whether each model and data set is in the cache. This does not touch the network."""
+    found = [(name, entry, has_model(name)) for name, entry in MANIFEST["models"].items()]
+    found += [(entry["about"], entry, has_file(name)) for name, entry in MANIFEST["files"].items()]
+    return [{"download": n, "licence": e["licence"], "cached": cached} for n, e, cached in found]

@@ -1,0 +1,140 @@
+import csv
+import gzip
+import io
+import json
+
+import datasets
+import pandas as pd
+import pytest
+
+from companion import CompanionError
+from companion.corpus import Corpus
+
+LINES = ["Olá, mundo; até já", '"Sim" disse ela', "  indented\u2028text", "NA"]
+TEXTS = [*LINES, "two\nlines, one row"]
+ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(delimiter=",", header=("id", "text")):
+    out = io.StringIO()
+    writer = csv.writer(out, delimiter=delimiter, lineterminator="\n")
+    writer.writerows([header, *(list(row.values())[-len(header) :] for row in ROWS)])
+    return out.getvalue()
+
+
+FILES = {
+    "plain.txt": "\n\n".join(LINES),
+    "no ending": "\n".join(LINES),
+    "a.csv": table(),
+    "[odd] ção*.CSV": table(";", ["ID", " Text "]),
+    "title.csv": "Exported today, by hand\n\n" + table() + ",\n\n",
+    "padded title.csv": "My corpus;\n;\n" + table(";", ["id", "frase"]),
+    "hint.csv": "sep=;\n" + table(";"),
+    "one column.csv": table(header=["frase"]),
+    "a.tsv": table("\t"),
+    "unquoted.tsv": "id\ttext\n" + "".join(f"1\t{line}\n" for line in LINES),
+    "a.jsonl": JSONL + '\nnull\n{"id": 9, "text": null}\n',
+    "lines.json": JSONL,
+    "array.json": json.dumps(ROWS, indent=1),
+    "strings.json": json.dumps(TEXTS),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+}
+
+
+def read(source, column=None, **options):
+    return list(Corpus(source, **options).texts(column))
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize(
+    ("encoding", "newline"),
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r")],
+)
+def test_files_as_people_save_them(tmp_path, name, encoding, newline):
+    content = FILES[name].replace("\n", newline).encode(encoding)
+    (tmp_path / name).write_bytes(content)
+    (tmp_path / f"{name}.gz").write_bytes(gzip.compress(content))
+    expected = LINES if name in ("plain.txt", "no ending", "unquoted.tsv") else TEXTS
+    assert read(str(tmp_path / name)) == read(tmp_path / f"{name}.gz") == expected
+
+
+def test_objects_and_parquet(tmp_path):
+    dataset = datasets.Dataset.from_list(ROWS)
+    dataset.to_parquet(tmp_path / "a.parquet")
+    frame = pd.DataFrame([*ROWS, {"id": 9}])
+    sources = [dataset, dataset.to_iterable_dataset(), datasets.DatasetDict(train=dataset)]
+    sources += [frame, frame["text"], iter(ROWS), TEXTS, iter([TEXTS[:2], TEXTS[2:]])]
+    for source in [*sources, tmp_path / "a.parquet"]:
+        assert read(source) == TEXTS
+
+
+def test_a_data_set_repository_with_a_config_and_a_split(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    repo = tmp_path / "owner" / "name"
+    repo.mkdir(parents=True)
+    (repo / "pt.jsonl").write_text(JSONL)
+    card = {"configs": [{"config_name": "pt", "data_files": [{"split": "test", "path": "pt.*"}]}]}
+    (repo / "README.md").write_text(f"---\n{json.dumps(card)}\n---\n")
+    assert read("hf:owner/name:pt:test") == TEXTS
+    with pytest.raises(CompanionError, match=r"(?s)hub data set.*\['pt'\]"):
+        read("hf:owner/name:en")
+
+
+def test_folders_globs_and_the_tally(tmp_path):
+    for name in ("b.txt", "a.txt", ".hidden.txt", "photo.png"):
+        (tmp_path / name).write_text(f"{name}\n\n")
+    corpus = Corpus(tmp_path)
+    assert list(corpus.texts()) == read(f"{tmp_path}/*.txt") == ["a.txt", "b.txt"]
+    assert (corpus.rows_read, corpus.empty_rows) == (2, 2)
+    assert "photo.png" in corpus.notes[0]
+    assert read([tmp_path / "b.txt", tmp_path / "a.txt"]) == ["b.txt", "a.txt"]
+
+
+def test_rows_that_lack_the_column_are_counted_and_do_not_choose_it():
+    corpus = Corpus([{"author": "anon"}, {"author": "anon", "text": "a"}])
+    assert (list(corpus.texts()), corpus.empty_rows) == (["a"], 1)
+    assert "lack the column 'text'" in corpus.notes[0]
+
+
+def test_a_space_after_each_delimiter_is_layout(tmp_path):
+    (tmp_path / "a.csv").write_text('id, text\n1, "a, b"\n2, c\n')
+    assert read(tmp_path / "a.csv") == ["a, b", "c"]
+
+
+def test_a_huge_cell_is_read_whole(tmp_path):
+    (tmp_path / "a.csv").write_text(f"id,text\n1,{'a' * 500_000}\n")
+    assert read(tmp_path / "a.csv") == ["a" * 500_000]
+
+
+def test_a_legacy_encoding_is_refused_with_the_option_that_reads_it(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"plain\n" * 9000 + "ação".encode("cp1252"))
+    with pytest.raises(CompanionError, match="--encoding"):
+        read(tmp_path / "a.txt")
+    assert read(tmp_path / "a.txt", encoding="cp1252")[-1] == "ação"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "column", "message"),
+    [
+        ("a.csv", b"id,text\n1,hi\n", "body", r"no column 'body'.*\['id', 'text'\]"),
+        ("a.csv", b"id,pt,en\n1,oi,hi\n", None, r"one of \['pt', 'en'\]"),
+        ("a.csv", b"id,text\n1,a\n2,b,c\n", None, "line 3"),
+        ("a.csv", b'id,text\n1,"open\n2,b\n', None, "not valid CSV"),
+        ("a.csv", b"text,text\na,b\n", None, "more than one column"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', None, "line 3"),
+        ("a.jsonl", b'{"text": ["a"]}\n', None, "holds a list"),
+        ("a.txt", bytes(range(256)), None, "binary"),
+        ("a.parquet", b"not parquet", None, "Parquet"),
+        ("a.txt.gz", gzip.compress(b"hello\n" * 9000)[:-20], None, "Cannot read"),
+    ],
+)
+def test_bad_files_name_the_cause(tmp_path, name, content, column, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(CompanionError, match=message):
+        read(tmp_path / name, column)
+
+
+def test_a_missing_file_is_not_taken_for_a_hub_name():
+    with pytest.raises(CompanionError, match="no file or folder"):
+        Corpus("nowhere/corpus.csv")

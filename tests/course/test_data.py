@@ -1,0 +1,63 @@
+import json
+import runpy
+from collections import Counter
+
+import pytest
+
+from companion import CompanionError
+from companion.course import data, portuguese
+from companion.course.paths import DATA
+
+TURNS = [("user", "Hi"), ("system", "Hello")]
+
+
+def test_the_committed_data_is_what_the_script_makes(tmp_path):
+    runpy.run_path(DATA / "make_bookings.py")["write"](tmp_path)
+    made = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    assert made == {path.name: path.read_bytes() for path in DATA.glob("*.jsonl")}
+
+
+def test_the_public_data_has_its_published_size():
+    answers = Counter(row["answer"] for row in data.questions("pubmedqa", 9999))
+    assert answers == {"yes": 276, "no": 169, "maybe": 55}
+    assert {row["answer"] for row in data.questions("boolq", 500)} == {"yes", "no"}
+    assert data.dialogues("mts-dialog", 1)[0][0] == ("Doctor", "When did your pain begin?")
+
+
+def test_split_words_are_rejoined():
+    split = '" Em o fim " , disse a o dono de a casa ( por a 2ª vez ) , de ouro .'
+    assert portuguese.rejoin(split) == '"No fim", disse ao dono da casa (pela 2ª vez), de ouro.'
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"turns": [{"speaker": who, "text": text} for who, text in TURNS]},
+        {"Messages": [{"role": r, "content": c} for r, c in [("system", "Be kind"), *TURNS]]},
+        {"turns": json.dumps([{"from": who, "value": text} for who, text in TURNS])},
+        {"dialogue": "user: Hi \r\n system: Hello"},
+    ],
+)
+def test_the_shapes_of_a_dialogue(row):
+    assert data.dialogues([row], 9) == [TURNS]
+    assert data.pairs([row], 9) == [{"prompt": "Hi", "answer": "Hello"}]
+
+
+def test_the_hub_s_nested_pubmedqa():
+    row = {"question": "Q?", "context": {"contexts": ["A.", "B."]}, "final_decision": "Yes"}
+    assert data.questions([row], 9) == [{"question": "Q?", "passage": "A. B.", "answer": "yes"}]
+
+
+def test_a_repeated_prompt_cannot_leak_into_the_held_out_rows():
+    rows = [{"prompt": prompt, "answer": str(n)} for n, prompt in enumerate("abca")]
+    train, test = data.split(data.pairs(rows, 9), 1)
+    assert [[row["prompt"] for row in part] for part in (train, test)] == [["a", "b"], ["c"]]
+
+
+def test_mistakes_are_named():
+    with pytest.raises(CompanionError, match=r"Row 1 .*'answer'.* \['prompt', 'reply'\]"):
+        data.pairs([{"prompt": "a", "reply": "b"}], 9)
+    with pytest.raises(CompanionError, match="not a dialogue"):
+        data.dialogues(["just a line"], 9)
+    with pytest.raises(CompanionError, match="Cannot hold out 2 of 3"):
+        data.split([1, 2, 3], 2)

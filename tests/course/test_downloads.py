@@ -1,0 +1,105 @@
+"""Real pip and the real hub client, against a local folder and a local server."""
+
+import hashlib
+import http.server
+import os
+import subprocess
+import sys
+import threading
+import zipfile
+
+import pytest
+
+from companion import CompanionError
+from companion.course import downloads
+
+WHEEL = "clinic_sample-1.0-py3-none-any.whl"
+
+
+@pytest.fixture
+def index(tmp_path, monkeypatch):
+    with zipfile.ZipFile(tmp_path / WHEEL, "w") as wheel:
+        wheel.writestr("sample/a.txt", "hello")
+        info = "clinic_sample-1.0.dist-info"
+        wheel.writestr(
+            f"{info}/METADATA", "Metadata-Version: 2.1\nName: clinic-sample\nVersion: 1.0"
+        )
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any")
+    pin = {"version": "1.0", "sha256": hashlib.sha256((tmp_path / WHEEL).read_bytes()).hexdigest()}
+    file = {"path": "sample/a.txt", "sha256": hashlib.sha256(b"hello").hexdigest()}
+    monkeypatch.setitem(downloads.MANIFEST["wheels"], "clinic-sample", pin)
+    monkeypatch.setitem(downloads.MANIFEST["files"], "a.txt", {"wheel": "clinic-sample", **file})
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    monkeypatch.setenv("COMPANION_CACHE", str(tmp_path / "cache"))
+    return tmp_path
+
+
+def test_a_damaged_file_is_fetched_again_and_a_sound_one_is_not(index):
+    downloads.data_file("a.txt").write_text("hel")
+    assert downloads.data_file("a.txt").read_text() == "hello"
+    (index / WHEEL).unlink()
+    assert list((index / "cache").iterdir()) == [downloads.data_file("a.txt")]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("missing", "Could not download"), ("cut short", "Could not download"), ("other", "checksum")],
+)
+def test_a_bad_download_leaves_nothing(index, fault, message):
+    wheel = index / WHEEL
+    if fault == "missing":
+        wheel.unlink()
+    elif fault == "cut short":
+        wheel.write_bytes(wheel.read_bytes()[:100])
+    else:
+        with zipfile.ZipFile(wheel, "a") as archive:
+            archive.writestr("extra", "x")
+    with pytest.raises(CompanionError, match=message):
+        downloads.data_file("a.txt")
+    assert not any((index / "cache").iterdir())
+
+
+@pytest.fixture
+def server():
+    """A local server that refuses everything, or stalls once `stall` is set."""
+    asked, stall, release = threading.Event(), threading.Event(), threading.Event()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.set()
+            if stall.is_set():
+                release.wait(60)
+            else:
+                self.send_error(403)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{httpd.server_port}", asked, stall
+        release.set()
+        httpd.shutdown()
+
+
+def test_an_interrupted_download_leaves_nothing(server, tmp_path):
+    url, asked, stall = server
+    stall.set()
+    settings = {"COMPANION_CACHE": str(tmp_path), "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": url}
+    command = [sys.executable, "-m", "companion", "fetch"]
+    with subprocess.Popen(command, env=os.environ | settings, stderr=subprocess.PIPE) as fetch:
+        assert asked.wait(60)
+        fetch.terminate()
+        message = fetch.communicate(timeout=30)[1].decode()
+    assert (fetch.returncode, message.count("\n")) == (1, 1)
+    assert "Interrupted" in message
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_model_that_cannot_be_had_is_one_message(server, cli, tmp_path):
+    for name in downloads.MANIFEST["files"]:
+        downloads.data_file(name)
+    settings = {"HF_ENDPOINT": server[0], "HF_HUB_CACHE": str(tmp_path)}
+    result = cli("fetch", env=os.environ | settings)
+    assert result.returncode == 1
+    assert "Could not download the model HuggingFaceTB/SmolLM2-135M" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert not list(tmp_path.rglob("*.safetensors"))

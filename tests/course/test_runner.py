@@ -1,0 +1,112 @@
+import re
+
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_notebook, new_output
+
+from companion import CompanionError
+from companion.course import runner
+
+
+def notebook(folder, *sources, name="lesson", tag=None):
+    defaults = "steps = 1\nrate = 0.5\ndata = 'x'\ncolumn = None"
+    cells = [new_code_cell(defaults, metadata={"tags": ["parameters"]})]
+    for source in sources:
+        stale = [new_output("stream", text="stale")]
+        cells.append(new_code_cell(source, outputs=stale, metadata={"tags": [tag] if tag else []}))
+    nbformat.write(new_notebook(cells=cells), folder / f"{name}.ipynb")
+    return str(folder / f"{name}.ipynb")
+
+
+def printed(path):
+    cells = nbformat.read(path, 4).cells
+    return "".join(o.text for c in cells for o in c.get("outputs", []) if o.get("name") == "stdout")
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("1 / 0", "ZeroDivisionError"),
+        ("import sys; sys.exit(0)", "SystemExit"),
+        ("!exit 3", "exit"),
+        ("import os; os._exit(0)", "kernel died"),
+    ],
+)
+def test_a_failure_names_the_cell_and_keeps_the_partial_notebook(tmp_path, source, reason):
+    path = notebook(tmp_path, "print('before')", source, "print('after')")
+    (result,) = runner.run([path], tmp_path / "out")
+    assert result.failure.startswith(f"lesson, cell 3 (`{source}`)")
+    assert reason in result.failure.partition("\n")[2]
+    assert printed(result.notebook) == "before\n"
+    assert result.notebook.with_suffix(".html").is_file()
+
+
+@pytest.mark.parametrize("tag", ["skip-execution", "raises-exception"])
+def test_tags_that_papermill_mishandles_are_refused(tmp_path, tag):
+    with pytest.raises(CompanionError, match=f"cell 2, is tagged {tag}"):
+        runner.run([notebook(tmp_path, "1 / 0", tag=tag)], tmp_path / "out")
+
+
+def test_parameters_and_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "it's.csv").write_text("mine")
+    source = "open('litter', 'w').close(); print(steps + 1, rate, open(data).read(), column)"
+    values = {"steps": "4", "rate": "1e-3", "data": "it's.csv", "column": '"); 1/0 #{x}'}
+    (result,) = runner.run([notebook(tmp_path, source)], tmp_path / "{out}", values)
+    assert printed(result.notebook) == '5 0.001 mine "); 1/0 #{x}\n'
+    assert not list(tmp_path.rglob("litter"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["01", "-p", "vocab_sise", "9"], "Did you mean vocab_size"),
+        (["01", "-p", "rows", "many"], "takes a value like"),
+        (["42"], "no lesson '42'"),
+    ],
+)
+def test_wrong_usage_exits_with_2_before_anything_runs(cli, tmp_path, arguments, message):
+    result = cli("run", *arguments, cwd=tmp_path)
+    assert (result.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert message in result.stderr
+
+
+def test_later_lessons_run_after_a_failure_and_children_count(cli, tmp_path):
+    child = "import time; x = b'x' * 400_000_000; time.sleep(1)"
+    spawn = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
+    paths = notebook(tmp_path, "1 / 0", name="bad"), notebook(tmp_path, spawn, name="good")
+    result = cli("run", *paths, "--out", tmp_path / "out")
+    assert (result.returncode, result.stderr) == (1, "")
+    assert result.stdout.endswith("1 passed, 1 failed\n")
+    bad, good = (int(n.replace(",", "")) for n in re.findall(r"s +([\d,]+) MB", result.stdout))
+    assert good - bad > 350
+
+
+def test_an_edited_notebook_is_not_overwritten(tmp_path):
+    path, out = notebook(tmp_path, "print(1)"), tmp_path / "out"
+    for _ in range(2):
+        assert runner.run([path], out, {"steps": "2"})[0].failure is None
+    notebook(out, "print('my notes')")
+    with pytest.raises(CompanionError, match="your edits"):
+        runner.run([path], out)
+    with pytest.raises(CompanionError, match="itself"):
+        runner.run([path], tmp_path, overwrite=True)
+    assert printed(runner.run([path], out, overwrite=True)[0].notebook) == "1\n"
+
+
+def test_the_page_has_alt_text_and_users_text_stays_text(tmp_path):
+    source = """
+from transformers import AutoTokenizer
+from companion.course import figures
+tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+tokenizer.add_tokens(["<blink>"])
+figures.token_strips("a<blink>b", {"<marquee>": tokenizer})
+figures.label_strip(tokenizer, tokenizer.encode("a<blink>"), [0, 0], "<marquee>")
+figures.bars({"a": {"b": 1}}, title="t", x="x", alt='One "bar"')
+"""
+    (result,) = runner.run([notebook(tmp_path, source)], tmp_path / "out")
+    page = result.notebook.with_suffix(".html").read_text()
+    assert result.failure is None
+    assert re.search(r"alt=.One (&quot;|&#34;|\")bar", page)
+    assert "<blink" not in page and "<marquee" not in page
+    assert "&lt;blink&gt;</code>" in page

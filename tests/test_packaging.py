@@ -1,0 +1,105 @@
+"""The package works away from its checkout, and the files that install it agree."""
+
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+import time
+import urllib.request
+import venv
+from pathlib import Path
+
+import pytest
+
+import companion
+from companion.course.paths import lessons
+
+ROOT = Path(__file__).parents[1]
+
+
+def call(*command, cwd=None):
+    result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_the_command_and_the_tokenizer_tools_load_no_torch():
+    code = (
+        "import sys, companion, companion.cli; companion.train_tokenizer; "
+        "print({'torch', 'transformers'} & set(sys.modules))"
+    )
+    assert call(sys.executable, "-c", code) == "set()\n"
+
+
+def test_every_public_name_is_documented():
+    reference = (ROOT / "docs" / "helpers.md").read_text()
+    for name in companion.__all__:
+        assert getattr(companion, name).__doc__
+        assert f"`{name}" in reference
+
+
+def test_the_environment_files_agree_with_each_other_and_the_pins():
+    environment = (ROOT / "environment.yml").read_text()
+    assert environment == (ROOT / "binder" / "environment.yml").read_text()
+    pins = re.findall(r"- (\S+==\S+)", environment.replace("pytorch-cpu=", "torch=="))
+    assert len(pins) > 5
+    assert set(pins) <= set((ROOT / "constraints.txt").read_text().split())
+
+
+@pytest.fixture(params=["wheel", "git"])
+def installed(request, tmp_path):
+    """The `companion` command of a new environment, which borrows only the dependencies."""
+    source = tmp_path / "source"
+    source.mkdir()
+    for name in ("companion", "notebooks", "data"):
+        shutil.copytree(ROOT / name, source / name)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    if request.param == "wheel":
+        call(sys.executable, "-m", "build", "--outdir", tmp_path, source)
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        if not shutil.which("git"):
+            pytest.skip("git is not installed")
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for step in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+            call("git", *step, cwd=source)
+        requirement = f"git+{source.as_uri()}"
+    venv.create(tmp_path / "env")
+    (site,) = (tmp_path / "env").glob("lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    python = tmp_path / "env" / "bin" / "python"
+    call(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", requirement, cwd=site)
+    shutil.rmtree(source)
+    assert str(site) in call(python, "-c", "import companion; print(companion)", cwd=tmp_path)
+    return python.with_name("companion")
+
+
+@pytest.mark.slow
+def test_run_and_lab_work_outside_the_checkout(installed, tmp_path):
+    assert "2 passed, 0 failed" in call(installed, "run", "00", "01", cwd=tmp_path)
+    assert (tmp_path / "build/course/01_train_a_llama_tokenizer.html").is_file()
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = ["--no-browser", f"--port={port}", "--ip=127.0.0.1", "--IdentityProvider.token=t"]
+    options.append(f"--LabApp.app_dir={sys.prefix}/share/jupyter/lab")
+    with subprocess.Popen([installed, "lab", "my lessons", *options], cwd=tmp_path) as lab:
+        try:
+            listing = wait_for(f"http://127.0.0.1:{port}/api/contents?token=t", lab)
+        finally:
+            lab.terminate()
+    assert all(path.name in listing for path in lessons())
+
+
+def wait_for(url, server):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for _ in range(120):
+        assert server.poll() is None, "JupyterLab stopped"
+        try:
+            return opener.open(url, timeout=10).read().decode()
+        except OSError:
+            time.sleep(0.5)
+    raise AssertionError("JupyterLab did not answer")
