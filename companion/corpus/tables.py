@@ -25,11 +25,12 @@ def read_table(
     if title_rows:
         note(f"{path}: skipped {title_rows} line(s) above the header")
     with open_text(path, encoding) as file:
-        heading = next(itertools.islice(file, title_rows, None), "")
+        head = list(itertools.islice(file, title_rows, title_rows + _SAMPLE_ROWS))
+        # A space after the delimiter is layout if every row has it. Otherwise it is text.
+        spaced = [row[1][:1] == " " for row in csv.reader(head, delimiter=delimiter) if row[1:]]
         reader = csv.reader(
-            itertools.chain([heading], file),
-            # A space after the header's every delimiter is layout. Otherwise it is text.
-            skipinitialspace=0 < heading.count(delimiter) == heading.count(f"{delimiter} "),
+            itertools.chain(head, file),
+            skipinitialspace=bool(spaced) and all(spaced),
             delimiter=delimiter,
             quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
             strict=True,
