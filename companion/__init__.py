@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from companion.embeddings.grow import add_tokens as add_tokens
     from companion.errors import CompanionError as CompanionError
+    from companion.tokenizer.count import count_words as count_words
     from companion.tokenizer.export import convert_tokenizer as convert_tokenizer
     from companion.tokenizer.train import train_tokenizer as train_tokenizer
     from companion.training.adapters import add_lora as add_lora
@@ -24,6 +25,7 @@ _HOMES = {
     "add_prefix": "training.adapters",
     "add_tokens": "embeddings.grow",
     "convert_tokenizer": "tokenizer.export",
+    "count_words": "tokenizer.count",
     "ensure_pad_token": "training.padding",
     "train_tokenizer": "tokenizer.train",
 }

@@ -3,11 +3,13 @@
 import io
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
+import companion
 from companion.errors import CompanionError, UsageError
 
 _COURSE_MODULES = {
@@ -103,3 +105,60 @@ def run(
     failed = sum(result.failure is not None for result in results)
     click.echo(f"\nThe pages are in {out}\n{len(results) - failed} passed, {failed} failed")
     sys.exit(1 if failed else 0)
+
+
+def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
+    """What every command that reads a corpus takes."""
+    for option in (
+        click.option("--overwrite", is_flag=True, help="Replace the output if it exists."),
+        click.option("--encoding", help="For files in a legacy encoding, such as cp1252."),
+        click.option("--column", metavar="NAME", help="The text column, if it is not obvious."),
+        click.argument("sources", nargs=-1, required=True, type=Path, metavar="SOURCE..."),
+    ):
+        command = option(command)
+    return command
+
+
+@main.command()
+@_corpus_options
+@click.option("--out", required=True, metavar="DIR", help="The folder to write.")
+@click.option("--vocab-size", type=click.IntRange(1), default=32000, show_default=True)
+@click.option("--pad-token", metavar="TOKEN", help="Add a pad token, such as '<pad>'.")
+@click.option(
+    "--user-token",
+    "user_tokens",
+    multiple=True,
+    metavar="TOKEN",
+    help="Add a token that is never split. May be repeated.",
+)
+@click.option(
+    "--memory-mb",
+    type=int,
+    default=2000,
+    show_default=True,
+    help="Rare words are sampled to stay under this.",
+)
+def train_tokenizer(sources: tuple[Path, ...], **options: Any) -> None:
+    """Train a Llama tokenizer on a corpus of any size.
+
+    A SOURCE is a text, CSV, JSON or Parquet file (compressed or not), a folder, a glob, a hub data
+    set as hf:OWNER/NAME[:CONFIG[:SPLIT]], or a table from count-words.
+    """
+    click.echo(companion.train_tokenizer(sources, **options))
+
+
+@main.command()
+@_corpus_options
+@click.option("--out", required=True, metavar="FILE.parquet", help="The table to write.")
+def count_words(sources: tuple[Path, ...], **options: Any) -> None:
+    """Count the words of one shard, for train-tokenizer to merge with others."""
+    click.echo(companion.count_words(sources, **options))
+
+
+@main.command()
+@click.argument("model_file")
+@click.option("--out", required=True, metavar="DIR", help="The folder to write.")
+@click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
+def convert_tokenizer(**options: Any) -> None:
+    """Turn a tokenizer.model into a folder that transformers reads too."""
+    click.echo(f"Wrote and verified {companion.convert_tokenizer(**options)}")

@@ -1,7 +1,7 @@
 """The one reader: files, folders, hub data sets and iterables in; rows or text out.
 
-Everything streams. `sources` decides what a source is, `formats` parses a file, `decoding` turns
-its bytes into text, and `columns` finds columns by name.
+Everything streams. `sources` decides what a source is, `formats` parses a file (with `tables` and
+`records`), `decoding` turns its bytes into text, and `columns` finds columns by name.
 """
 
 from companion.corpus.columns import Row, find_column

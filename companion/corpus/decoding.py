@@ -15,6 +15,7 @@ COMPRESSED: dict[str, Callable[..., IO[Any]]] = {
     ".bz2": bz2.open,
     ".xz": lzma.open,
 }
+MARK = "\ufeff"  # files that were joined end to end carry their marks at the starts of lines
 # UTF-32 comes first, because its little-endian mark starts with UTF-16's.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",

@@ -4,12 +4,14 @@ import glob
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy
+
 from companion.corpus.columns import Row, find_column, text_column
-from companion.corpus.formats import SUFFIXES, format_of, read_file
+from companion.corpus.formats import SUFFIXES, format_of, is_plain_text, read_chunks, read_file
 from companion.errors import CompanionError
 
 Source = str | os.PathLike[str] | Iterable[Any]
@@ -44,34 +46,72 @@ class Corpus:
                     yield row
 
     def texts(self, column: str | None = None) -> Iterator[str]:
-        """The text of every row. Blank and null rows are counted in `empty_rows` and left out."""
+        """The text of every row. Empty and null rows are counted in `empty_rows` and left out."""
         for where, part in self._parts:
-            rows = self._read(part, where, [column] if column else [])
-            head = list(itertools.islice(rows, 100))  # the first row alone may lack a column
-            key = text_column([row for row in head if isinstance(row, Mapping)], column, where)
-            for number, row in enumerate(itertools.chain(head, rows), 1):
-                value: Any = row
-                if isinstance(row, Mapping):
-                    key = key or text_column([row], column, where)
-                    if key and (found := find_column(row, [key])):
-                        value = row[found]
-                    else:
-                        value = None
-                        self._note(f"{where}: skipped rows that lack the column {key!r}")
-                if _is_blank(value):
-                    self.empty_rows += 1
-                    continue
-                if not isinstance(value, str):
-                    raise CompanionError(
-                        f"Row {number} of {where} holds a {type(value).__name__} in column "
-                        f"{key!r}, not text. Name another column, or convert this one."
-                    )
+            yield from self._texts(part, where, column)
+
+    def chunks(self, column: str | None = None) -> Iterator[bytes]:
+        """The same text as one stream of UTF-8, each row followed by a line end.
+
+        A chunk may end anywhere but inside a character. Plain text comes many lines at a time,
+        which is far faster than `texts`, and a huge line is never held whole.
+        """
+        for where, part in self._parts:
+            if isinstance(part, Path) and is_plain_text(part):
+                yield from self._tallied(read_chunks(part, self.encoding))
+                continue
+            for text in self._texts(part, where, column):
+                try:
+                    yield text.encode() + b"\n"
+                except UnicodeEncodeError:
+                    self.note(f"{where}: half of a surrogate pair was read as '?'")
+                    yield text.encode(errors="replace") + b"\n"
+
+    def take_files(self, wanted: Callable[[Path], bool]) -> list[Path]:
+        """Remove the files that the caller will read in its own way, and return them."""
+        taken = [path for path in self.files if wanted(path)]
+        self._parts = [(w, p) for w, p in self._parts if not (isinstance(p, Path) and p in taken)]
+        return taken
+
+    def _tallied(self, chunks: Iterable[str]) -> Iterator[bytes]:
+        at_line_start = True
+        for chunk in filter(None, map(str.encode, chunks)):
+            ends = numpy.frombuffer(chunk, numpy.uint8) == ord("\n")
+            empty = int(numpy.count_nonzero(ends[1:] & ends[:-1]) + (at_line_start and ends[0]))
+            self.empty_rows += empty
+            self.rows_read += int(numpy.count_nonzero(ends)) - empty
+            at_line_start = ends[-1]
+            yield chunk
+
+    def _texts(self, part: Any, where: str, column: str | None) -> Iterator[str]:
+        rows = self._read(part, where, [column] if column else [])
+        head = list(itertools.islice(rows, 100))  # the first row alone may lack a column
+        key = text_column([row for row in head if isinstance(row, Mapping)], column, where)
+        if key and not column and any(isinstance(row, Mapping) and len(row) > 1 for row in head):
+            self.note(f"read the column {key!r}")
+        for number, row in enumerate(itertools.chain(head, rows), 1):
+            value: Any = row
+            if row is not None and not isinstance(row, str):
+                key = key or text_column([row], column, where)
+                found = key and find_column(row, [key])
+                if row and not found:
+                    self.note(f"{where}: skipped rows that lack the column {key!r}")
+                # A cell of spaces is an empty cell, though a line of spaces is text.
+                value = row[found] if found and not _is_blank(row[found]) else None
+            if value is None or value == "":
+                self.empty_rows += 1
+            elif isinstance(value, str):
                 self.rows_read += 1
                 yield value.replace("\r\n", "\n")
+            else:
+                raise CompanionError(
+                    f"Row {number} of {where} holds a {type(value).__name__} in column "
+                    f"{key!r}, not text. Name another column, or convert this one."
+                )
 
     def _read(self, part: Any, where: str, names: Sequence[str]) -> Iterator[str | Row | None]:
         if isinstance(part, Path):
-            part = read_file(part, self.encoding, names, self._note)
+            part = read_file(part, self.encoding, names, self.note)
         for number, row in enumerate(part, 1):
             # Batches of texts are what `train_new_from_iterator` takes, so people have them ready.
             for item in row if isinstance(row, list | tuple) else [row]:
@@ -85,7 +125,7 @@ class Corpus:
                         "Each row must be a string or a mapping."
                     )
 
-    def _note(self, note: str) -> None:
+    def note(self, note: str) -> None:
         if note not in self.notes:
             self.notes.append(note)
 
@@ -101,7 +141,7 @@ class Corpus:
             if "train" not in source:
                 raise CompanionError(f"Pass one of {list(source)}, not the whole mapping.")
             if others := [split for split in source if split != "train"]:
-                self._note(f"read the train split and skipped {others}")
+                self.note(f"read the train split and skipped {others}")
             return self._resolve(source["train"])
         if hasattr(source, "itertuples"):  # a pandas DataFrame iterates over its column names
             frame: Any = source
@@ -121,7 +161,7 @@ class Corpus:
                     f"To read other files as plain text, use a glob such as '{path / '*'}'."
                 )
             if skipped := [p.name for p in inside if format_of(p) not in SUFFIXES]:
-                self._note(f"{name}: skipped {len(skipped)} other file(s), such as {skipped[0]}")
+                self.note(f"{name}: skipped {len(skipped)} other file(s), such as {skipped[0]}")
             return files
         if path.is_file():
             return [path]

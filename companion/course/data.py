@@ -34,7 +34,7 @@ def texts(source: Source, limit: int, column: str | None = None) -> list[str]:
     """Up to `limit` distinct documents."""
     if source == "portuguese":
         return _distinct(portuguese.documents(), limit)
-    return _distinct(_corpus(source).texts(column), limit)
+    return _distinct(filter(str.strip, _corpus(source).texts(column)), limit)
 
 
 def dialogues(source: Source, limit: int) -> list[list[Turn]]:
@@ -64,7 +64,8 @@ def split(rows: Sequence[T], held_out: int) -> tuple[list[T], list[T]]:
     if not 0 < held_out <= len(rows) // 2:
         raise CompanionError(
             f"Cannot hold out {held_out} of {len(rows)} distinct rows: hold out at least one and "
-            "at most half. Change the held_out parameter, or bring more data."
+            "at most half. Lower held_out, bring more data, or raise max_length if rows were "
+            "left out for their length."
         )
     return list(rows[:-held_out]), list(rows[-held_out:])
 

@@ -88,7 +88,7 @@ def _pretrain(steps: int, rng: random.Random) -> tuple[FalconForCausalLM, PreTra
     articles = [
         f"{' '.join(row['passage'].split()[:40])}\nQuestion: {row['question']}?"
         f"\n<verdict> {row['answer']}"
-        for row in data.questions("boolq", 4000)
+        for row in data.questions("boolq", 6000)[2000:]  # the first rows are left for the lesson
     ]
     tokenizer = _train_tokenizer([f"{record['text']}\nAnswer:" for record in records] + articles)
     collate = PositionCollator(tokenizer)

@@ -1,9 +1,6 @@
 """A lesson's housekeeping: set-up, expected failures, progress and memory."""
 
-import ctypes
-import gc
 import re
-import sys
 import time
 import traceback
 import warnings
@@ -17,6 +14,8 @@ import pandas
 import transformers
 from IPython.display import display
 from transformers import Trainer, TrainerCallback
+
+from companion.heap import free_memory as free_memory
 
 
 def setup() -> None:
@@ -44,13 +43,6 @@ def expect_error(kind: type[Exception], match: str) -> Iterator[None]:
             f"This cell should fail with {kind.__name__} ({match!r}), but it ran. "
             "The library may have mended the fault, or the model may not have it."
         )
-
-
-def free_memory() -> None:
-    """Hand the memory of deleted models back to the system. Binder allows 2 GB."""
-    gc.collect()
-    if sys.platform == "linux":
-        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # only glibc has it
 
 
 class StatusLine:

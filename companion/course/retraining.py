@@ -1,5 +1,7 @@
-"""Measure `train_new_from_iterator` in a separate process, which is stopped at a limit."""
+"""Measure a way of training a tokenizer in a separate process, which is stopped at a limit."""
 
+import io
+import itertools
 import json
 import shutil
 import subprocess
@@ -7,14 +9,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from transformers import AutoTokenizer, LlamaTokenizer
+from sentencepiece import SentencePieceTrainer
 
 from companion.course.downloads import data_file
 from companion.course.memory import PeakMemory
 from companion.errors import CompanionError
+from companion.tokenizer.train import LLAMA_OPTIONS, train_tokenizer
 
 
 class Cost(NamedTuple):
@@ -23,21 +27,35 @@ class Cost(NamedTuple):
     finished: bool  # if not, it met a limit, and the true cost is higher
 
 
-def llama_tokenizer() -> LlamaTokenizer:
+def llama_tokenizer() -> Any:
     """Mistral 7B's tokenizer. It has Llama 2's design and class, and needs no access request."""
+    from transformers import LlamaTokenizer
+
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(data_file("mistral-v1.model"), Path(folder, "tokenizer.model"))
         return LlamaTokenizer.from_pretrained(folder)
 
 
 def measure(
-    tokenizer: Any, texts: Sequence[str], vocab_size: int, max_mb: float, max_seconds: float
+    method: Any,
+    texts: Sequence[str],
+    vocab_size: int,
+    max_mb: float,
+    max_seconds: float,
+    repeats: int = 1,
 ) -> Cost:
-    """What `tokenizer.train_new_from_iterator(texts, vocab_size)` costs, up to the limits."""
+    """What it costs to train on `texts`, repeated, up to the limits.
+
+    `method` is "sentencepiece on the text", "counting first", or a tokenizer whose
+    `train_new_from_iterator` is called.
+    """
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
-        tokenizer.save_pretrained(folder)
-        Path(folder, "texts.json").write_text(json.dumps(list(texts)), encoding="utf-8")
-        command = [sys.executable, "-m", __name__, folder, str(vocab_size)]
+        if not isinstance(method, str):
+            method.save_pretrained(folder)
+            method = "train_new_from_iterator"
+        job = {"method": method, "texts": list(texts), "size": vocab_size, "repeats": repeats}
+        Path(folder, "job.json").write_text(json.dumps(job), encoding="utf-8")
+        command = [sys.executable, "-m", __name__, folder]
         pipe = subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, text=True) as child:
             try:
@@ -68,13 +86,26 @@ def _watch(child: "subprocess.Popen[str]", max_mb: float, max_seconds: float) ->
     return cost if finished or cost.megabytes > max_mb or cost.seconds > max_seconds else None
 
 
-def _retrain(folder: str, vocab_size: str) -> None:
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    texts = json.loads(Path(folder, "texts.json").read_text(encoding="utf-8"))
+def _work(folder: Path, method: str, texts: list[str], size: int, repeats: int) -> None:
+    """Set up, wait until the parent has noted the memory in use, then train."""
+    stream = itertools.chain.from_iterable(itertools.repeat(texts, repeats))
+    if method == "train_new_from_iterator":
+        from transformers import AutoTokenizer
+
+        retrain = AutoTokenizer.from_pretrained(folder).train_new_from_iterator
+        work = partial(retrain, stream, size, show_progress=False)
+    elif method == "counting first":
+        work = partial(train_tokenizer, stream, folder / "out", vocab_size=size, progress=False)
+    else:
+        options = {"vocab_size": size, "max_sentence_length": 2**30, **LLAMA_OPTIONS}
+        sink = io.BytesIO()
+        work = partial(
+            SentencePieceTrainer.train, sentence_iterator=stream, model_writer=sink, **options
+        )
     input("ready\n")
-    tokenizer.train_new_from_iterator(texts, int(vocab_size), show_progress=False)
+    work()
     print("\ndone", flush=True)
 
 
 if __name__ == "__main__":
-    _retrain(*sys.argv[1:])
+    _work(Path(sys.argv[1]), **json.loads(Path(sys.argv[1], "job.json").read_bytes()))

@@ -5,7 +5,16 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 
 from companion.errors import CompanionError
 from companion.folders import whole_folder
@@ -92,13 +101,10 @@ def _build(proto: ModelProto) -> Tokenizer:
     tokenizer.decoder = decoders.Sequence(
         [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
     )
-    tokenizer.add_tokens(
-        [
-            AddedToken(piece.piece, special=piece.type != _Piece.USER_DEFINED, normalized=False)
-            for piece in proto.pieces
-            if piece.type in (_Piece.UNKNOWN, _Piece.CONTROL, _Piece.USER_DEFINED)
-        ]
-    )
+    special = (p.piece for p in proto.pieces if p.type in (_Piece.UNKNOWN, _Piece.CONTROL))
+    tokenizer.add_special_tokens([AddedToken(piece, normalized=False) for piece in special])
+    if user_tokens := [p.piece for p in proto.pieces if p.type == _Piece.USER_DEFINED]:
+        _keep_whole(tokenizer, user_tokens)
     if (start_id := proto.trainer_spec.bos_id) >= 0:
         start = proto.pieces[start_id].piece
         tokenizer.post_processor = processors.TemplateProcessing(
@@ -107,6 +113,19 @@ def _build(proto: ModelProto) -> Tokenizer:
             special_tokens=[(start, start_id)],
         )
     return tokenizer
+
+
+def _keep_whole(tokenizer: Tokenizer, tokens: list[str]) -> None:
+    """Cut user tokens out of the normalized text and look them up whole, as sentencepiece does.
+
+    As added tokens they would be cut out first, and the text after each would gain a space.
+    """
+    longest_first = sorted(tokens, key=len, reverse=True)
+    patterns = ["".join(f"\\x{{{ord(c):x}}}" for c in token) for token in longest_first]
+    # Looking segments up whole must not turn a literal "<0x41>" into the byte piece.
+    patterns.append("(?<=<)0(?=x[0-9A-F]{2}>)")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(patterns)), "isolated")
+    tokenizer.model.ignore_merges = True
 
 
 def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:

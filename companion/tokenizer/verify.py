@@ -1,5 +1,6 @@
 """Check that the two tokenizer files in a folder agree and lose no text."""
 
+import re
 from pathlib import Path
 
 from sentencepiece import SentencePieceProcessor
@@ -24,12 +25,13 @@ def verify_folder(folder: Path) -> None:
     reference = SentencePieceProcessor(model_proto=(folder / "tokenizer.model").read_bytes())
     converted = Tokenizer.from_file(str(folder / "tokenizer.json"))
     added = [token.content for token in converted.get_added_tokens_decoder().values()]
-    pieces = (reference.id_to_piece(i).replace("▁", " ") for i in range(len(reference)))
-    for text in (*AWKWARD_TEXTS, *pieces):
-        if any(token in text for token in added):
-            continue  # only `tokenizers` looks for these in text
-        ids = converted.encode(text, add_special_tokens=False).ids
-        if ids != reference.encode(text):
+    pieces = [reference.id_to_piece(i).replace("▁", " ") for i in range(len(reference))]
+    texts = [*AWKWARD_TEXTS, *(piece.removeprefix(" ") for piece in pieces)]
+    special = re.compile("|".join(map(re.escape, added)))  # only `tokenizers` finds these in text
+    texts = [text for text in texts if not special.search(text)]
+    encoded = converted.encode_batch_fast(texts, add_special_tokens=False)
+    for text, encoding, expected in zip(texts, encoded, reference.encode(texts), strict=True):
+        if (ids := encoding.ids) != expected:
             raise CompanionError(
                 f"tokenizer.model and tokenizer.json would give different ids for {text!r}, so "
                 "nothing was written. Use this model through sentencepiece alone."

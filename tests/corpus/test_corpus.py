@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from companion import CompanionError
-from companion.corpus import Corpus
+from companion.corpus import Corpus, formats, records
 
 LINES = ["Olá, mundo; até já", '"Sim" disse ela', "  indented\u2028text", "NA"]
 TEXTS = [*LINES, "two\nlines, one row"]
@@ -57,6 +57,27 @@ def test_files_as_people_save_them(tmp_path, name, encoding, newline):
     (tmp_path / f"{name}.gz").write_bytes(gzip.compress(content))
     expected = LINES if name in ("plain.txt", "no ending", "unquoted.tsv") else TEXTS
     assert read(str(tmp_path / name)) == read(tmp_path / f"{name}.gz") == expected
+    streamed = b"".join(Corpus(tmp_path / name).chunks()).decode()
+    assert list(filter(None, streamed.split("\n"))) == "\n".join(expected).split("\n")
+
+
+@pytest.mark.parametrize("name", ["array.json", "strings.json", "wrapped.json", "a.jsonl"])
+def test_large_json_is_streamed_to_the_same_rows(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(records, "_SMALL", 10)
+    (tmp_path / name).write_text(FILES[name], encoding="utf-16")
+    assert read(tmp_path / name) == TEXTS
+    (tmp_path / name).write_text(FILES[name][:-5])
+    with pytest.raises(CompanionError, match="not valid JSON"):
+        read(tmp_path / name)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 100])
+def test_the_tally_does_not_depend_on_the_chunk_size(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(formats, "_CHUNK", size)
+    (tmp_path / "a.txt").write_text("\nab\r\n\n\n \n\ufeffé", newline="")
+    corpus = Corpus(tmp_path / "a.txt")
+    assert b"".join(corpus.chunks()).decode() == "\nab\n\n\n \né\n"
+    assert (corpus.rows_read, corpus.empty_rows) == (3, 3)
 
 
 def test_objects_and_parquet(tmp_path):
@@ -94,7 +115,7 @@ def test_folders_globs_and_the_tally(tmp_path):
 def test_rows_that_lack_the_column_are_counted_and_do_not_choose_it():
     corpus = Corpus([{"author": "anon"}, {"author": "anon", "text": "a"}])
     assert (list(corpus.texts()), corpus.empty_rows) == (["a"], 1)
-    assert "lack the column 'text'" in corpus.notes[0]
+    assert "lack the column 'text'" in corpus.notes[-1]
 
 
 def test_a_space_after_each_delimiter_is_layout(tmp_path):

@@ -1,18 +1,24 @@
 import io
 import json
+import shutil
+import subprocess
 
+import gguf
 import pytest
 import sentencepiece as spm
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, LlamaConfig
 
 from companion import CompanionError, convert_tokenizer, train_tokenizer
 from companion.course.downloads import data_file
-from companion.tokenizer.verify import verify_folder
+from companion.tokenizer.verify import AWKWARD_TEXTS, verify_folder
 
+USER_TOKENS = ["<bot>:", "<bot>", "'a|b\\"]
 FRAGMENTS = [
+    *USER_TOKENS,
     " ",
     "  ",
     " " * 19,
@@ -33,13 +39,14 @@ TEXTS = st.lists(
 ).map("".join)
 
 
-@pytest.fixture(scope="module", params=["trained", "mistral"])
+@pytest.fixture(scope="module", params=["trained", "with user tokens", "mistral"])
 def folder(request, portuguese, tmp_path_factory):
     out = tmp_path_factory.mktemp("tokenizer")
     if request.param == "mistral":
         return convert_tokenizer(data_file("mistral-v1.model"), out)
     code = [f"{' ' * (n % 24)}return aaaa" for n in range(500)]
-    train_tokenizer(portuguese + code, out, vocab_size=2000)
+    extra = {} if request.param == "trained" else {"user_tokens": USER_TOKENS, "pad_token": "<pad>"}
+    train_tokenizer(portuguese + code, out, vocab_size=2000, **extra)
     return out
 
 
@@ -74,6 +81,26 @@ def test_every_reader_gives_the_same_ids_and_the_text_back(readers, text):
 def test_real_prose_agrees(readers, portuguese):
     reference, _, autos = readers
     assert autos[0](portuguese).input_ids == reference.encode(portuguese, add_bos=True)
+
+
+@pytest.mark.skipif(
+    not shutil.which("llama-tokenize"), reason="llama-tokenize (conda-forge's llama.cpp) is absent"
+)
+def test_llama_cpp_gives_the_same_ids(folder, readers, portuguese, tmp_path):
+    pieces = ModelProto.FromString((folder / "tokenizer.model").read_bytes()).pieces
+    writer = gguf.GGUFWriter(tmp_path / "vocab.gguf", "llama")
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([piece.piece for piece in pieces])
+    writer.add_token_scores([piece.score for piece in pieces])
+    writer.add_token_types([piece.type for piece in pieces])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+
+    command = ["llama-tokenize", "-m", tmp_path / "vocab.gguf", "--ids", "--no-escape", "--stdin"]
+    for text in [*AWKWARD_TEXTS[1:], "aaaaaaa <0x41> \\n", "\n".join(portuguese[-40:])]:
+        result = subprocess.run(command, input=text.encode(), capture_output=True, check=True)
+        assert json.loads(result.stdout) == readers[2][0].encode(text), text
 
 
 def test_llama_s_ids(readers):

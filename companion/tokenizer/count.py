@@ -1,0 +1,216 @@
+"""Count a corpus's words exactly, in fixed memory. DuckDB spills to disk what does not fit."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow
+from tqdm import tqdm
+
+from companion.corpus import Corpus, Source
+from companion.errors import CompanionError
+from companion.folders import whole_file
+from companion.tokenizer import words
+
+_BLOCKS_PER_ROUND = 64
+# Text is never normalized. These are hard to see in an editor, so they are reported when common.
+_INVISIBLE = {
+    "hold a non-breaking space, which does not separate words": r"\xA0",
+    "hold a combining accent, which is kept as it is, not composed": r"[\x{300}-\x{36F}]",
+    "are only spaces, from blank-looking lines or the ends of lines": "^▁+$",
+}
+_TOTALS = "SELECT word, sum(count)::BIGINT AS count FROM parts GROUP BY word"
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What was read, what was left out, and where the result is."""
+
+    path: Path
+    rows: int
+    empty_rows: int
+    distinct_words: int
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        read = f"Read {self.rows:,} rows of text, and skipped {self.empty_rows:,} that were empty."
+        notes = (f"Note: {note}." for note in self.notes)
+        found = f"Found {self.distinct_words:,} distinct words."
+        return "\n".join([read, found, *notes, f"Wrote {self.path}"])
+
+
+def count_words(
+    source: Source,
+    out: str | Path,
+    *,
+    column: str | None = None,
+    encoding: str | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Summary:
+    """Write the words of `source` and their counts to the Parquet file `out`.
+
+    `train_tokenizer` takes such tables as sources, and gives the same result from the tables of
+    several shards as from all their text. So does this function, which merges them.
+    """
+    if not str(out).lower().endswith(".parquet"):
+        raise CompanionError(f"The table's name must end in .parquet, unlike {out}.")
+    corpus = Corpus(source, encoding=encoding)
+    with (
+        whole_file(out, overwrite=overwrite, inputs=corpus.files) as file,
+        counted(corpus, column, progress) as counts,
+    ):
+        counts.db.sql("FROM counts ORDER BY count DESC, word").write_parquet(str(file))
+        return counts.summary(out)
+
+
+class _Stream:
+    """Arrow data behind its bare C interface, for which DuckDB does not import pandas."""
+
+    def __init__(self, table: pyarrow.Table) -> None:
+        self.__arrow_c_stream__ = table.__arrow_c_stream__
+
+
+class Counts:
+    """A DuckDB connection, `db`, in which the table `counts` is built."""
+
+    def __init__(self, db: duckdb.DuckDBPyConnection, corpus: Corpus) -> None:
+        self.db, self._corpus = db, corpus
+        self._compact_at = 4_000_000
+        db.execute("CREATE TABLE parts (word VARCHAR, count BIGINT)")
+
+    def ask(self, query: str) -> Any:
+        """The one value that `query` gives."""
+        return self.db.sql(query).fetchall()[0][0]
+
+    def summary(self, out: str | Path) -> Summary:
+        corpus, distinct = self._corpus, self.ask("SELECT count(*) FROM counts")
+        return Summary(Path(out), corpus.rows_read, corpus.empty_rows, distinct, (*corpus.notes,))
+
+    def add_text(self, chunks: Iterable[bytes], progress: bool) -> None:
+        """Count one round of blocks while the next is being read."""
+        pending: Future[None] | None = None
+        arrays, lone_spaces = [], 0
+        interval = 0.2 if sys.stderr.isatty() else 30  # a log wants few lines
+        bar = tqdm(
+            desc="Counting", unit="B", unit_scale=True, mininterval=interval, disable=not progress
+        )
+        with bar, ThreadPoolExecutor(1) as pool:
+            for array, lone in words.blocks(chunks):
+                arrays.append(array)
+                lone_spaces += lone
+                bar.update(array.buffers()[-1].size)
+                if len(arrays) == _BLOCKS_PER_ROUND:
+                    if pending:
+                        pending.result()
+                    pending, arrays = pool.submit(self._add_blocks, arrays), []
+            if pending:
+                pending.result()
+            self._add_blocks(arrays)
+        if lone_spaces:
+            self.db.execute(f"INSERT INTO parts VALUES ('▁', {lone_spaces})")
+
+    def add_table(self, path: Path) -> None:
+        import pyarrow.parquet
+
+        starts_a_word = False
+        with pyarrow.parquet.ParquetFile(path) as file:
+            for batch in file.iter_batches(batch_size=2**13):
+                self.db.register("shard", _Stream(pyarrow.Table.from_batches([batch])))
+                sound = f"count >= 1 AND length(word) <= {4 * words.LONGEST_WORD}"
+                if not self.ask(f"SELECT bool_and(({sound}) IS TRUE) FROM shard"):
+                    raise CompanionError(
+                        f"{path} holds a null, a count below 1, or a word of over "
+                        f"{4 * words.LONGEST_WORD:,} characters."
+                    )
+                starts_a_word |= self.ask("SELECT bool_or(word[1] IN (' ', '▁')) FROM shard")
+                self._insert("SELECT replace(word, ' ', '▁') AS word, count FROM shard")
+            if file.metadata.num_rows and not starts_a_word:
+                raise CompanionError(
+                    f"No word in {path} starts with a space or '▁'. Each word must keep the "
+                    "spaces before it, or the tokenizer would learn no piece that starts a word."
+                )
+
+    def finish(self) -> None:
+        self.db.execute(f"CREATE TABLE counts AS {_TOTALS}; DROP TABLE parts")
+        for what, pattern in _INVISIBLE.items():
+            found = f"sum(count) FILTER (regexp_matches(word, '{pattern}'))"
+            if (share := self.ask(f"SELECT {found} / sum(count) FROM counts") or 0) > 0.01:
+                self._corpus.note(f"{share:.0%} of the words {what}")
+
+    def _add_blocks(self, arrays: list[pyarrow.Array]) -> None:
+        if arrays:
+            table = pyarrow.Table.from_batches(
+                [pyarrow.record_batch([a], ["text"]) for a in arrays]
+            )
+            self.db.register("blocks", _Stream(table))
+            self._insert(words.COUNT_SQL)
+            self.db.unregister("blocks")
+
+    def _insert(self, query: str) -> None:
+        """Add partial counts. Summing them now and then keeps the disk's use bounded too."""
+        self.db.execute(f"INSERT INTO parts {query}")
+        if self.ask("SELECT count(*) FROM parts") > self._compact_at:
+            self.db.execute(f"CREATE OR REPLACE TABLE parts AS {_TOTALS}")
+            self._compact_at += 2 * self.ask("SELECT count(*) FROM parts")
+
+
+@contextmanager
+def counted(corpus: Corpus, column: str | None, progress: bool) -> Iterator[Counts]:
+    """Count `corpus`, taking in any count tables among its files."""
+    threads = min(os.cpu_count() or 1, 4)  # more would not fit in the memory limit
+    with tempfile.TemporaryDirectory(prefix="companion-") as scratch:
+        config: dict[str, Any] = {
+            "threads": threads,
+            "memory_limit": "300MB",
+            "temp_directory": scratch,
+            "preserve_insertion_order": False,
+            "allocator_bulk_deallocation_flush_threshold": "1MB",
+        }
+        try:
+            with duckdb.connect(config=config) as db:
+                counts = Counts(db, corpus)
+                # Only if it is on: in Jupyter without ipywidgets, touching the setting fails.
+                if counts.ask("SELECT current_setting('enable_progress_bar')"):
+                    db.execute("SET enable_progress_bar = false")
+                tables = corpus.take_files(_is_count_table)
+                for path in tables:
+                    counts.add_table(path)
+                if tables:
+                    corpus.note(f"merged {len(tables)} table(s) of word counts")
+                counts.add_text(corpus.chunks(column), progress)
+                counts.finish()
+                yield counts
+        except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
+            raise CompanionError(
+                f"Counting ran out of room: {str(error).splitlines()[0]}\n"
+                "Free some disk space, or set TMPDIR to a folder on a larger disk."
+            ) from None
+        except RuntimeError as error:
+            if isinstance(error.__cause__, KeyboardInterrupt):  # how DuckDB reports Ctrl-C
+                raise KeyboardInterrupt from None
+            raise
+
+
+def _is_count_table(path: Path) -> bool:
+    if path.suffix.lower() != ".parquet":
+        return False
+    import pyarrow.parquet
+
+    try:
+        schema = pyarrow.parquet.read_schema(path)
+    except (OSError, pyarrow.ArrowException):
+        return False  # the reader will say what is wrong with it
+    if sorted(name.lower() for name in schema.names) != ["count", "word"]:
+        return False
+    kinds = {field.name.lower(): field.type for field in schema}
+    if not pyarrow.types.is_integer(kinds["count"]) or "string" not in str(kinds["word"]):
+        raise CompanionError(f"In {path}, `word` must hold strings and `count` whole numbers.")
+    return True
