@@ -7,14 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from companion.corpus.decoding import COMPRESSED, MARK, open_text
+from companion.corpus.decoding import COMPRESSED, MARK, open_text, utf8_chunks
 from companion.corpus.records import read_json
 from companion.corpus.tables import read_table
 from companion.errors import CompanionError
 
 _STRUCTURED = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 SUFFIXES = (".txt", ".text", ".md", *_STRUCTURED)
-_CHUNK = 2**16  # characters
 
 
 def format_of(path: Path) -> str:
@@ -44,17 +43,18 @@ def read_file(
                     yield from (line.removesuffix("\n").removeprefix(MARK) for line in file)
 
 
-def read_chunks(path: Path, encoding: str | None) -> Iterator[str]:
-    """Yield a plain text file in bounded chunks, many lines at once, ending with a line end."""
-    with explained(path), open_text(path, encoding) as file:
-        last = "\n"
-        while chunk := file.read(_CHUNK):
-            if last == "\n":
-                chunk = chunk.removeprefix(MARK)
-            yield chunk.replace("\n" + MARK, "\n")
-            last = chunk[-1:] or last
-        if last != "\n":
-            yield "\n"
+def read_chunks(path: Path, encoding: str | None) -> Iterator[bytes]:
+    """Yield a plain text file as UTF-8 in bounded chunks, ending with a line end."""
+    mark, last = MARK.encode(), b"\n"
+    with explained(path):
+        for chunk in utf8_chunks(path, encoding):
+            if mark[:1] in chunk:  # finding one byte is far quicker than finding three
+                chunk = (last + chunk).replace(b"\n" + mark, b"\n")[1:]
+            if chunk:
+                yield chunk
+                last = chunk[-1:]
+    if last != b"\n":
+        yield b"\n"
 
 
 @contextmanager

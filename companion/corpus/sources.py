@@ -73,9 +73,9 @@ class Corpus:
         self._parts = [(w, p) for w, p in self._parts if not (isinstance(p, Path) and p in taken)]
         return taken
 
-    def _tallied(self, chunks: Iterable[str]) -> Iterator[bytes]:
+    def _tallied(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         at_line_start = True
-        for chunk in filter(None, map(str.encode, chunks)):
+        for chunk in chunks:
             ends = numpy.frombuffer(chunk, numpy.uint8) == ord("\n")
             empty = int(numpy.count_nonzero(ends[1:] & ends[:-1]) + (at_line_start and ends[0]))
             self.empty_rows += empty
@@ -87,7 +87,7 @@ class Corpus:
         rows = self._read(part, where, [column] if column else [])
         head = list(itertools.islice(rows, 100))  # the first row alone may lack a column
         key = text_column([row for row in head if isinstance(row, Mapping)], column, where)
-        if key and not column and any(isinstance(row, Mapping) and len(row) > 1 for row in head):
+        if key and not column:
             self.note(f"read the column {key!r}")
         for number, row in enumerate(itertools.chain(head, rows), 1):
             value: Any = row
@@ -162,6 +162,7 @@ class Corpus:
                 )
             if skipped := [p.name for p in inside if format_of(p) not in SUFFIXES]:
                 self.note(f"{name}: skipped {len(skipped)} other file(s), such as {skipped[0]}")
+            self.note(f"{name}: found {len(files)} file(s) to read")
             return files
         if path.is_file():
             return [path]
@@ -172,9 +173,10 @@ class Corpus:
 
 
 def _is_path(item: object) -> bool:
-    """In a list, a string is a row of text, unless every string names a file that exists."""
-    if isinstance(item, str):
-        return len(item) < 1024 and os.path.isfile(item)  # noqa: PTH113 (never raises)
+    """In a list, a string is a row of text, unless every string there looks like a source."""
+    if isinstance(item, str) and 0 < len(item) < 1024:
+        named = item.startswith("hf:") or format_of(Path(item)) in SUFFIXES
+        return named or os.path.exists(item)  # noqa: PTH110 (never raises)
     return isinstance(item, os.PathLike)
 
 

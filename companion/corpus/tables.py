@@ -5,12 +5,14 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from companion.corpus.columns import TEXT_NAMES, Row, fold
 from companion.corpus.decoding import open_text
 from companion.errors import CompanionError
 
 _SAMPLE_ROWS = 200
+_LONGEST_CELL = 100_000  # lines; only for telling how a file is laid out
 
 
 def read_table(
@@ -62,7 +64,8 @@ def _layout(
 ) -> tuple[tuple[bool, float], str, int]:
     """How well `delimiter` explains the start of the file, and the line of the header."""
     with open_text(path, encoding) as file:
-        rows = dict(itertools.islice(_filled_rows(file, delimiter), _SAMPLE_ROWS))
+        start = itertools.islice(file, _LONGEST_CELL)
+        rows = dict(itertools.islice(_filled_rows(start, delimiter), _SAMPLE_ROWS))
     if not rows:
         return (False, 0), delimiter, 0
     filled = {line: [fold(cell) for cell in cells if cell.strip()] for line, cells in rows.items()}
@@ -92,7 +95,10 @@ def _filled_rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, li
 def _quotes_pair_up(path: Path, encoding: str | None) -> bool:
     """Spreadsheets quote the cells of a TSV; in one that a script wrote, a quote is only text."""
     with open_text(path, encoding) as file:
-        reader, line = csv.reader(file, delimiter="\t", strict=True), 0
+        line = 0
+        # Ending the input early keeps a quote that never closes from loading the whole file.
+        near = itertools.takewhile(lambda _: reader.line_num < line + _LONGEST_CELL, file)
+        reader: Any = csv.reader(near, delimiter="\t", strict=True)
         try:
             for cells in reader:
                 # A cell that swallowed both a tab and a line end is two rows with stray quotes.

@@ -19,7 +19,7 @@ from companion.errors import CompanionError
 from companion.folders import whole_file
 from companion.tokenizer import words
 
-_BLOCKS_PER_ROUND = 64
+_BLOCKS_PER_ROUND = 256
 # Text is never normalized. These are hard to see in an editor, so they are reported when common.
 _INVISIBLE = {
     "hold a non-breaking space, which does not separate words": r"\xA0",
@@ -139,6 +139,8 @@ class Counts:
                 )
 
     def finish(self) -> None:
+        # From here on, freed memory must go back to the system, for sentencepiece to use.
+        self.db.execute("SET allocator_bulk_deallocation_flush_threshold = '1MB'")
         self.db.execute(f"CREATE TABLE counts AS {_TOTALS}; DROP TABLE parts")
         for what, pattern in _INVISIBLE.items():
             found = f"sum(count) FILTER (regexp_matches(word, '{pattern}'))"
@@ -172,7 +174,6 @@ def counted(corpus: Corpus, column: str | None, progress: bool) -> Iterator[Coun
             "memory_limit": "300MB",
             "temp_directory": scratch,
             "preserve_insertion_order": False,
-            "allocator_bulk_deallocation_flush_threshold": "1MB",
         }
         try:
             with duckdb.connect(config=config) as db:

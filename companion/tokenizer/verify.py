@@ -29,12 +29,13 @@ def verify_folder(folder: Path) -> None:
     texts = [*AWKWARD_TEXTS, *(piece.removeprefix(" ") for piece in pieces)]
     special = re.compile("|".join(map(re.escape, added)))  # only `tokenizers` finds these in text
     texts = [text for text in texts if not special.search(text)]
-    encoded = converted.encode_batch_fast(texts, add_special_tokens=False)
-    for text, encoding, expected in zip(texts, encoded, reference.encode(texts), strict=True):
-        if (ids := encoding.ids) != expected:
+    ours = [e.ids for e in converted.encode_batch_fast(texts, add_special_tokens=False)]
+    results = ours, reference.encode(texts), converted.decode_batch(ours), reference.decode(ours)
+    for text, ids, expected, *decoded in zip(texts, *results, strict=True):
+        if ids != expected:
             raise CompanionError(
                 f"tokenizer.model and tokenizer.json would give different ids for {text!r}, so "
                 "nothing was written. Use this model through sentencepiece alone."
             )
-        if not text == converted.decode(ids) == reference.decode(ids):
+        if decoded != [text, text]:
             raise CompanionError(f"The tokenizer loses part of {text!r}, so nothing was written.")

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 import numpy
 import pyarrow
 
-BLOCK = 2**20  # bytes
+BLOCK = 2**18  # bytes; small enough for the processor's cache
 _STRING = 2**12  # bytes in each of the strings that DuckDB splits
 LONGEST_WORD = 2**13  # bytes; a longer run with no space is cut as if a line ended there
 _SPACE, _LINE_END = b" \n"

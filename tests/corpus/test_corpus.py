@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from companion import CompanionError
-from companion.corpus import Corpus, formats, records
+from companion.corpus import Corpus, decoding, records
 
 LINES = ["Olá, mundo; até já", '"Sim" disse ela', "  indented\u2028text", "NA"]
 TEXTS = [*LINES, "two\nlines, one row"]
@@ -73,7 +73,7 @@ def test_large_json_is_streamed_to_the_same_rows(tmp_path, monkeypatch, name):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 100])
 def test_the_tally_does_not_depend_on_the_chunk_size(tmp_path, monkeypatch, size):
-    monkeypatch.setattr(formats, "_CHUNK", size)
+    monkeypatch.setattr(decoding, "_CHUNK", size)
     (tmp_path / "a.txt").write_text("\nab\r\n\n\n \n\ufeffé", newline="")
     corpus = Corpus(tmp_path / "a.txt")
     assert b"".join(corpus.chunks()).decode() == "\nab\n\n\n \né\n"
@@ -132,6 +132,8 @@ def test_a_legacy_encoding_is_refused_with_the_option_that_reads_it(tmp_path):
     (tmp_path / "a.txt").write_bytes(b"plain\n" * 9000 + "ação".encode("cp1252"))
     with pytest.raises(CompanionError, match="--encoding"):
         read(tmp_path / "a.txt")
+    with pytest.raises(CompanionError, match="--encoding"):
+        list(Corpus(tmp_path / "a.txt").chunks())
     assert read(tmp_path / "a.txt", encoding="cp1252")[-1] == "ação"
 
 
@@ -159,3 +161,5 @@ def test_bad_files_name_the_cause(tmp_path, name, content, column, message):
 def test_a_missing_file_is_not_taken_for_a_hub_name():
     with pytest.raises(CompanionError, match="no file or folder"):
         Corpus("nowhere/corpus.csv")
+    with pytest.raises(CompanionError, match="no file or folder"):
+        Corpus(["nowhere.txt", "nowhere.csv.gz"])
