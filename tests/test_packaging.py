@@ -70,6 +70,7 @@ def installed(request, tmp_path):
     venv.create(tmp_path / "env")
     (site,) = (tmp_path / "env").glob("lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (tmp_path / "env" / "share").symlink_to(Path(sys.prefix, "share"))  # Jupyter's data files
     python = tmp_path / "env" / "bin" / "python"
     call(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", requirement, cwd=site)
     shutil.rmtree(source)
@@ -85,7 +86,6 @@ def test_run_and_lab_work_outside_the_checkout(installed, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     options = ["--no-browser", f"--port={port}", "--ip=127.0.0.1", "--IdentityProvider.token=t"]
-    options.append(f"--LabApp.app_dir={sys.prefix}/share/jupyter/lab")
     with subprocess.Popen([installed, "lab", "my lessons", *options], cwd=tmp_path) as lab:
         try:
             listing = wait_for(f"http://127.0.0.1:{port}/api/contents?token=t", lab)
