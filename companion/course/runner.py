@@ -173,7 +173,7 @@ def _execute(notebook: NotebookNode, target: Path, values: dict[str, Any]) -> Re
                     cwd=work,
                     progress_bar={"desc": target.stem, "disable": None, "leave": False},
                     kernel_manager_class=_ThisPython,
-                    extra_arguments=["--log-level=ERROR"],
+                    extra_arguments=["--log-level=CRITICAL"],
                 )
         except papermill.PapermillExecutionError:
             pass  # the notebook holds the details
