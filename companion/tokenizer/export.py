@@ -1,6 +1,7 @@
 """Write a SentencePiece BPE model as a folder that sentencepiece and transformers read alike."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -115,13 +116,18 @@ def _build(proto: ModelProto) -> Tokenizer:
     return tokenizer
 
 
+def literal_patterns(tokens: Iterable[str]) -> list[str]:
+    """Regular expressions for the tokens, longest first. All hex escapes, so safe in SQL too."""
+    longest_first = sorted(tokens, key=len, reverse=True)
+    return ["".join(f"\\x{{{ord(c):x}}}" for c in token) for token in longest_first]
+
+
 def _keep_whole(tokenizer: Tokenizer, tokens: list[str]) -> None:
     """Cut user tokens out of the normalized text and look them up whole, as sentencepiece does.
 
     As added tokens they would be cut out first, and the text after each would gain a space.
     """
-    longest_first = sorted(tokens, key=len, reverse=True)
-    patterns = ["".join(f"\\x{{{ord(c):x}}}" for c in token) for token in longest_first]
+    patterns = literal_patterns(tokens)
     # Looking segments up whole must not turn a literal "<0x41>" into the byte piece.
     patterns.append("(?<=<)0(?=x[0-9A-F]{2}>)")
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(patterns)), "isolated")

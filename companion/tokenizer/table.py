@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import pyarrow
 
 from companion.tokenizer.count import Counts
+from companion.tokenizer.export import literal_patterns
 
 # sentencepiece never joins a digit to anything, nor a letter to punctuation. Cutting words there
 # leaves every possible pair's count as it was, and makes `cat`, `cat,` and `cat.` one entry. The
@@ -35,10 +36,9 @@ _UNIFORM = "((md5_number_lower(word) >> 11) + 1) / 2 ** 53"  # in (0, 1], the sa
 
 def build(counts: Counts, reserved: Sequence[str], budget_mb: int) -> str | None:
     """Make the table `training`, and return a note if words were left out to fit the budget."""
-    tokens = ["".join(f"\\x{{{ord(c):x}}}" for c in token) for token in reserved]
-    boundaries = "|".join([*sorted(tokens, key=lambda token: -token.count("{")), RESERVED])
+    boundaries = "|".join([*literal_patterns(reserved), RESERVED])
     cut = "word"
-    for pattern, replacement in [(boundaries, "\n"), *_CUTS]:  # no user's text: only hex escapes
+    for pattern, replacement in [(boundaries, "\n"), *_CUTS]:
         cut = f"regexp_replace({cut}, '{pattern}', '{replacement}', 'g')"
     counts.db.execute(f"""
         CREATE TABLE training AS SELECT word, sum(count)::BIGINT AS count FROM (
