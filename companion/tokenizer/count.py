@@ -20,6 +20,7 @@ from companion.folders import whole_file
 from companion.tokenizer import words
 
 _BLOCKS_PER_ROUND = 256
+_SPARE_ROWS = 4_000_000  # partial counts that may pile up before they are summed
 # Text is never normalized. These are hard to see in an editor, so they are reported when common.
 _INVISIBLE = {
     "hold a non-breaking space, which does not separate words": r"\xA0",
@@ -83,7 +84,7 @@ class Counts:
 
     def __init__(self, db: duckdb.DuckDBPyConnection, corpus: Corpus) -> None:
         self.db, self._corpus = db, corpus
-        self._compact_at = 4_000_000
+        self._compact_at = _SPARE_ROWS
         db.execute("CREATE TABLE parts (word VARCHAR, count BIGINT)")
 
     def ask(self, query: str) -> Any:
@@ -161,7 +162,7 @@ class Counts:
         self.db.execute(f"INSERT INTO parts {query}")
         if self.ask("SELECT count(*) FROM parts") > self._compact_at:
             self.db.execute(f"CREATE OR REPLACE TABLE parts AS {_TOTALS}")
-            self._compact_at += 2 * self.ask("SELECT count(*) FROM parts")
+            self._compact_at = _SPARE_ROWS + 2 * self.ask("SELECT count(*) FROM parts")
 
 
 @contextmanager
