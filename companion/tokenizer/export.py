@@ -44,7 +44,7 @@ def convert_tokenizer(model_file: str | Path, out: str | Path, *, overwrite: boo
 
 def write_folder(serialized: bytes, folder: Path) -> None:
     """Write and verify the three files for a serialized SentencePiece model."""
-    proto = _parse(serialized)
+    proto = parse_model(serialized)
     spec = proto.trainer_spec
     ids = {"unk": spec.unk_id, "bos": spec.bos_id, "eos": spec.eos_id, "pad": spec.pad_id}
     roles = {f"{role}_token": proto.pieces[i].piece for role, i in ids.items() if i >= 0}
@@ -61,7 +61,7 @@ def write_folder(serialized: bytes, folder: Path) -> None:
     verify_folder(folder)
 
 
-def _parse(serialized: bytes) -> ModelProto:
+def parse_model(serialized: bytes) -> ModelProto:
     try:
         proto = ModelProto.FromString(serialized)
     except DecodeError:
