@@ -8,7 +8,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from companion.embeddings.extend import extend as extend
     from companion.embeddings.grow import add_tokens as add_tokens
+    from companion.embeddings.transplant import transplant as transplant
     from companion.errors import CompanionError as CompanionError
     from companion.tokenizer.count import count_words as count_words
     from companion.tokenizer.export import convert_tokenizer as convert_tokenizer
@@ -27,7 +29,9 @@ _HOMES = {
     "convert_tokenizer": "tokenizer.export",
     "count_words": "tokenizer.count",
     "ensure_pad_token": "training.padding",
+    "extend": "embeddings.extend",
     "train_tokenizer": "tokenizer.train",
+    "transplant": "embeddings.transplant",
 }
 __all__ = list(_HOMES)
 

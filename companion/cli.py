@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 import companion
+from companion.embeddings import DEFAULT_STEPS
 from companion.errors import CompanionError, UsageError
 
 _COURSE_MODULES = {
@@ -162,3 +163,44 @@ def count_words(sources: tuple[Path, ...], **options: Any) -> None:
 def convert_tokenizer(**options: Any) -> None:
     """Turn a tokenizer.model into a folder that transformers reads too."""
     click.echo(f"Wrote and verified {companion.convert_tokenizer(**options)}")
+
+
+def _adaptation_options(command: Callable[..., None]) -> Callable[..., None]:
+    """What extend and transplant both take."""
+    for option in (
+        click.option("--seed", type=int, default=0, show_default=True),
+        click.option(
+            "--steps",
+            type=click.IntRange(0),
+            default=DEFAULT_STEPS,
+            show_default=True,
+            help="Effort spent on the new rows. 0 is closed-form; more is better and slower.",
+        ),
+        click.option("--out", required=True, metavar="DIR", help="The folder to write."),
+    ):
+        command = option(command)
+    return _corpus_options(command)
+
+
+@main.command()
+@click.argument("model")
+@_adaptation_options
+@click.option("--new-tokens", required=True, type=click.IntRange(1), help="How many to learn.")
+def extend(model: str, sources: tuple[Path, ...], **options: Any) -> None:
+    """Teach a pretrained model new tokens, learned from a corpus.
+
+    MODEL is a folder or a name on the hub. A SOURCE is as for train-tokenizer.
+    """
+    click.echo(companion.extend(model, sources, **options))
+
+
+@main.command()
+@click.argument("model")
+@click.argument("tokenizer")
+@_adaptation_options
+def transplant(model: str, tokenizer: str, sources: tuple[Path, ...], **options: Any) -> None:
+    """Move a pretrained model onto a different tokenizer.
+
+    MODEL and TOKENIZER are folders or names on the hub. A SOURCE is as for train-tokenizer.
+    """
+    click.echo(companion.transplant(model, tokenizer, sources, **options))

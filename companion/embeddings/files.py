@@ -1,0 +1,111 @@
+"""Load a model or a tokenizer safely, and save a tokenizer with all the files that it came with."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+)
+from transformers.utils import cached_file
+
+from companion.errors import CompanionError
+
+ModelSource: TypeAlias = str | Path | PreTrainedModel
+TokenizerSource: TypeAlias = str | Path | PreTrainedTokenizerFast
+
+
+def load_model(source: ModelSource) -> PreTrainedModel:
+    """A model from a folder or the hub, in its own precision, on the GPU if there is one."""
+    if not isinstance(source, str | Path):
+        return source
+    with _loading("a causal language model", source) as name:
+        if _find(name, "adapter_config.json"):
+            raise CompanionError("it is a PEFT adapter. Merge it into its base model first.")
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype="auto",
+            device_map="auto" if torch.cuda.is_available() else None,
+            use_safetensors=True,  # a .bin file is a pickle
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise CompanionError(f"it lacks {len(missing)} weight(s), such as {missing[0]}.")
+    return model
+
+
+def load_tokenizer(source: TokenizerSource) -> PreTrainedTokenizerFast:
+    tokenizer: Any = source
+    if isinstance(source, str | Path):
+        with _loading("a tokenizer", source) as name:
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            if len(tokenizer) <= len(tokenizer.all_special_ids):  # it made an empty one instead
+                raise CompanionError("it has no tokenizer files.")
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise CompanionError(
+            "Expected a tokenizer backed by the `tokenizers` library, as AutoTokenizer returns, "
+            f"but got a {type(tokenizer).__name__}."
+        )
+    return tokenizer
+
+
+def save_tokenizer(tokenizer: PreTrainedTokenizerFast, folder: Path) -> None:
+    """`save_pretrained`, which by itself drops `tokenizer.model` and may rewrite the pipeline."""
+    tokenizer.save_pretrained(folder)
+    origin = tokenizer.name_or_path
+    if model_file := _find(origin, "tokenizer.model"):
+        shutil.copyfile(model_file, folder / "tokenizer.model")
+    # A class such as LlamaTokenizer builds its own pipeline, and will again on loading. Programs
+    # that read the JSON directly must go on seeing the one that they saw before.
+    original = _find(origin, "tokenizer.json")
+    if original and type(tokenizer) is not PreTrainedTokenizerFast:
+        spec, before = read_spec(folder / "tokenizer.json"), read_spec(original)
+        spec |= {part: before.get(part) for part in ("normalizer", "pre_tokenizer", "decoder")}
+        write_spec(folder / "tokenizer.json", spec)
+
+
+def read_spec(file: Path) -> dict[str, Any]:
+    return json.loads(file.read_bytes())
+
+
+def write_spec(file: Path, spec: dict[str, Any]) -> None:
+    file.write_text(json.dumps(spec, ensure_ascii=False), encoding="utf-8")
+
+
+def local_folders(*sources: object) -> list[Path]:
+    """The folders on disk that these models or tokenizers come from."""
+    names = (s if isinstance(s, str | Path) else getattr(s, "name_or_path", "") for s in sources)
+    return [path for name in names if name and (path := Path(name).expanduser()).is_dir()]
+
+
+def _find(origin: str, name: str) -> Path | None:
+    """A file of a local folder or a hub repository, if there is one."""
+    try:
+        return Path(cached_file(origin, name)) if origin else None
+    except (OSError, ValueError):
+        return None
+
+
+@contextmanager
+def _loading(what: str, source: str | Path) -> Iterator[str]:
+    path = Path(source).expanduser()
+    if path.is_file():
+        raise CompanionError(
+            f"{source} is a file. Name the folder that holds it; `companion convert-tokenizer` "
+            "makes one from a tokenizer.model."
+        )
+    try:
+        yield str(path if path.is_dir() else source)
+    except Exception as error:  # transformers, the hub client and safetensors share no base class
+        reason = str(error).strip().partition("\n")[0]
+        if not path.is_dir():
+            reason = f"there is no such folder, and as a name on the hub it gave: {reason}"
+        raise CompanionError(f"Cannot load {what} from {source}: {reason}") from None

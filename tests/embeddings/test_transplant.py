@@ -1,0 +1,140 @@
+import copy
+
+import pytest
+import torch
+from sentencepiece import SentencePieceProcessor
+from transformers import AutoModelForCausalLM, AutoTokenizer, BertTokenizer
+
+import companion
+from companion import CompanionError
+
+
+def transplant(model, tokenizer, target, texts, out=None, steps=4):
+    options = {"tokenizer": tokenizer, "steps": steps, "progress": False}
+    return companion.transplant(model, target, texts, out, **options)
+
+
+def spelt(tokenizer, text):
+    """The id of the one token that spells `text` in the middle of a sentence."""
+    before = tokenizer.encode("1", add_special_tokens=False)
+    (token_id,) = tokenizer.encode("1" + text, add_special_tokens=False)[len(before) :]
+    return token_id
+
+
+@pytest.mark.parametrize(
+    ("model_type", "family", "target", "options"),
+    [
+        ("gpt2", "bytes", "larger", {}),
+        ("llama", "pieces", "bytes", {}),
+        ("llama", "larger", "pieces", {"pad_token_id": 799, "dtype": "bfloat16"}),
+        ("phi", "bytes", "pieces", {"spare_rows": 30}),
+        ("falcon", "pieces", "larger", {"added": ["<bot>:"]}),
+        ("qwen3", "bytes", "larger", {"tie_word_embeddings": True}),
+    ],
+)
+def test_across_families_through_a_save_and_a_reload(
+    tiny, tokenizer_folders, portuguese, tmp_path, model_type, family, target, options
+):
+    model, old = tiny(model_type, family, **options)
+    before = copy.deepcopy(model)
+    result = transplant(model, old, tokenizer_folders[target], portuguese[:40], tmp_path / "out")
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    new = AutoTokenizer.from_pretrained(tmp_path / "out")
+
+    given = AutoTokenizer.from_pretrained(tokenizer_folders[target])
+    assert new(portuguese[:5]).input_ids == given(portuguese[:5]).input_ids
+    if target != "bytes":
+        reference = SentencePieceProcessor(str(tmp_path / "out/tokenizer.model"))
+        assert reference.encode(portuguese[0], add_bos=True) == new.encode(portuguese[0])
+    assert loaded.config.vocab_size == len(new) and loaded.dtype == before.dtype
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    for config in (loaded.config, loaded.generation_config):
+        ids = config.bos_token_id, config.eos_token_id, config.pad_token_id
+        assert ids == (new.bos_token_id, new.eos_token_id, new.pad_token_id)
+
+    shared = [(spelt(old, text), spelt(new, text)) for text in (" de", "a", "ç", "\n", " a")]
+    old_ids, new_ids = map(list, zip(*shared, (old.eos_token_id, new.eos_token_id), strict=True))
+    assert not set(new_ids) & set(result.new_ids)
+    for name, weight in loaded.state_dict().items():
+        was = before.state_dict()[name]
+        if len(was) == before.config.vocab_size:
+            assert torch.equal(weight[new_ids], was[old_ids])
+        else:
+            assert torch.equal(weight, was)
+    assert loaded.generate(**new("Uma", return_tensors="pt"), max_new_tokens=3).max() < len(new)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_it_keeps_the_quality_that_a_bare_swap_loses(
+    pretrained, tokenizer_folders, portuguese, bits_per_byte, tied
+):
+    model, old = pretrained(tied)
+    train, test = portuguese[:250], [text[:150] for text in portuguese[250:]]
+    closed, trained = (
+        transplant(copy.deepcopy(model), old, tokenizer_folders["bytes"], train, steps=steps)
+        for steps in (0, 60)
+    )
+    scores = [
+        bits_per_byte(m, closed.tokenizer, test) for m in (model, closed.model, trained.model)
+    ]
+    assert scores == sorted(scores, reverse=True)
+    assert scores[2] < 1.1 * bits_per_byte(model, old, test) < 0.7 * scores[0]
+
+
+def test_the_same_tokenizer_changes_nothing(tiny, portuguese):
+    for family in ("bytes", "pieces"):
+        model, tokenizer = tiny(family=family)
+        before = copy.deepcopy(model.state_dict())
+        result = transplant(model, tokenizer, tokenizer, portuguese[:40])
+        assert result.new_ids == []
+        torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_model_whose_start_token_was_its_end_token_still_stops(
+    pretrained, tokenizer_folders, portuguese
+):
+    """With one row for both, greedy decoding would write `<s>`, the lower id, and go on."""
+    model, old = map(copy.deepcopy, pretrained(True, "bytes"))
+    assert old.bos_token == old.eos_token
+    result = transplant(model, old, tokenizer_folders["larger"], portuguese[:40])
+    new = result.tokenizer
+    logits = model(**new(portuguese[0], return_tensors="pt")).logits[0]
+    assert (logits[:, new.eos_token_id] - logits[:, new.bos_token_id]).median() > 3
+
+
+def test_a_chat_model_keeps_the_stop_tokens_that_survive(tiny, tokenizer_folders, portuguese):
+    model, old = tiny(family="bytes", added=["<|end|>", "<|gone|>"])
+    old.chat_template = "{{ messages[0].content }}<|end|>"
+    model.generation_config.eos_token_id = [old.eos_token_id, 401, 402]
+    model.generation_config.suppress_tokens = [402]
+    target = AutoTokenizer.from_pretrained(tokenizer_folders["larger"])
+    target.add_special_tokens({"pad_token": "<pad>", "extra_special_tokens": ["<|end|>"]})
+    row = model.lm_head.weight[401].clone()
+
+    result = transplant(model, old, target, portuguese[:40])
+    end = target.convert_tokens_to_ids("<|end|>")
+    assert model.generation_config.eos_token_id == [2, end]
+    assert torch.equal(model.lm_head.weight[end], row)
+    assert model.config.pad_token_id == target.pad_token_id in result.new_ids
+    assert model.generation_config.suppress_tokens is None
+    assert "chat template" in str(result) and "suppress_tokens" in str(result)
+
+
+def test_tokenizers_that_cannot_work_are_refused(tiny, tokenizer_folders, portuguese):
+    with pytest.raises(CompanionError, match="as a Qwen2Tokenizer"):
+        transplant(*tiny("qwen2", "bytes"), tokenizer_folders["larger"], portuguese[:40])
+    with pytest.raises(CompanionError, match="WordPiece"):
+        transplant(*tiny(), BertTokenizer(), portuguese[:40])
+
+
+def test_the_command(tiny, tokenizer_folders, portuguese, cli, tmp_path):
+    for part in tiny("gpt2", "bytes"):
+        part.save_pretrained(tmp_path / "in")
+    (tmp_path / "a.txt").write_text("\n".join(portuguese[:40]), encoding="utf-8")
+    command = "transplant", "in", tokenizer_folders["larger"], "a.txt", "--out", "out", "--steps", 0
+    result = cli(*command, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "of the 800 tokens are new" in result.stdout and "Wrote out" in result.stdout
+    again = cli(*command, cwd=tmp_path)
+    assert again.returncode == 1 and "--overwrite" in again.stderr
+    assert "Traceback" not in again.stderr
