@@ -2,6 +2,7 @@
 
 import random
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 
 from companion.corpus.sources import Corpus
@@ -24,7 +25,19 @@ def sample_passages(corpus: Corpus, column: str | None, seed: int) -> list[str]:
         corpus.note(f"learned from a random {_MOST:,} of the corpus's {seen:,} passages")
     kept = list(dict.fromkeys(kept))
     rng.shuffle(kept)
+    _note_invisible(corpus, re.split("[ \n]", "\n".join(kept[:100])))
     return kept
+
+
+def _note_invisible(corpus: Corpus, words: list[str]) -> None:
+    """Text is never changed, but tokens learned from these would not fit text as it is typed."""
+    counts = {
+        "a non-breaking space": sum("\xa0" in word for word in words),
+        "a combining accent (NFD)": sum(not unicodedata.is_normalized("NFC", w) for w in words),
+    }
+    for what, count in counts.items():
+        if count > len(words) / 100:
+            corpus.note(f"about {count / len(words):.0%} of the words hold {what}, kept as it is")
 
 
 def _passages(chunks: Iterable[bytes]) -> Iterator[str]:

@@ -70,7 +70,8 @@ class Corpus:
     def take_files(self, wanted: Callable[[Path], bool]) -> list[Path]:
         """Remove the files that the caller will read in its own way, and return them."""
         taken = [path for path in self.files if wanted(path)]
-        self._parts = [(w, p) for w, p in self._parts if not (isinstance(p, Path) and p in taken)]
+        gone = set(taken)
+        self._parts = [(w, p) for w, p in self._parts if not (isinstance(p, Path) and p in gone)]
         return taken
 
     def _tallied(self, chunks: Iterable[bytes]) -> Iterator[bytes]:

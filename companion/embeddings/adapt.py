@@ -21,6 +21,7 @@ from companion.embeddings.stream import Stream
 from companion.errors import CompanionError
 from companion.folders import whole_folder
 from companion.heap import free_memory
+from companion.tokenizer.count import is_count_table
 from companion.tokenizer.vocabulary import Vocabulary
 
 _HELD_OUT = 8  # passages
@@ -33,6 +34,8 @@ class Run:
 
     def __init__(self, corpus: Corpus, column: str | None, seed: int, progress: bool) -> None:
         self.corpus, self._seed, self._progress = corpus, seed, progress
+        if table := next(filter(is_count_table, corpus.files), None):
+            raise CompanionError(f"{table} holds word counts, but a model needs running text.")
         self.say("Reading the corpus")
         passages = sample_passages(corpus, column, seed)
         if len(passages) < 2:
@@ -67,7 +70,8 @@ class Run:
                 del stream
         free_memory()
         rows.install()
-        del rows, fixed  # they hold the old tables
+        del rows
+        free_memory()
         with frozen(model) as fixed:
             self.say("Scoring it again")
             after = [report.score(fixed, plan.new, plan.new_start, texts) for texts in tests]
@@ -133,7 +137,7 @@ def start_id(tokenizer: PreTrainedTokenizerFast, vocabulary: Vocabulary) -> int:
 
 
 def save(model: PreTrainedModel, new_ids: list[int], folder: Path) -> None:
-    model.save_pretrained(folder)
+    files.save_model(model, folder)
     (folder / "new_token_ids.json").write_text(json.dumps(new_ids), encoding="utf-8")
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from companion.heap import trim
+
 
 class Correction:
     """A change to every new row: a part of its own, plus one linear map that all rows share.
@@ -39,4 +41,6 @@ def minimise(
         with torch.enable_grad():
             loss().backward()
         optimizer.step()
+        if step % 5 == 0:
+            trim()  # batches vary in size, which scatters the heap
         tick()

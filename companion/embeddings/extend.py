@@ -46,22 +46,21 @@ def extend(
     corpus = Corpus(source, encoding=encoding)
     inputs = [*corpus.files, *files.local_folders(model, tokenizer)]
     with adapt.workplace(out, overwrite, inputs) as folder:
-        tokenizer = files.load_tokenizer(model if tokenizer is None else tokenizer)
-        old = Vocabulary(tokenizer.backend_tokenizer)
+        present = files.load_tokenizer(model if tokenizer is None else tokenizer)
+        old = Vocabulary(present.backend_tokenizer)
         model = adapt.load_fitting(model, old)
         run = adapt.Run(corpus, column, seed, progress)
 
         run.say(f"Learning {new_tokens:,} tokens")
+        tokens = continue_bpe.learn(old, run.passages, new_tokens)
         model.config.save_pretrained(folder)  # AutoTokenizer reads it to choose a class
-        extended = write_extended(
-            tokenizer, continue_bpe.learn(old, run.passages, new_tokens), folder
-        )
+        extended = write_extended(present, tokens, folder)
         new = Vocabulary(extended.backend_tokenizer)
         spellings = {i: old.spell(new.texts[i]) for i in range(len(old), len(new))}
         _verify(old, new, spellings, run.held_out)
 
         kept = {i: i for i in range(row_count(model)) if i not in spellings}
-        start = adapt.start_id(tokenizer, old)
+        start = adapt.start_id(present, old)
         changes = run.move(model, Plan(old, new, kept, spellings, start, start), steps)
         if out is not None:
             adapt.save(model, list(spellings), folder)

@@ -1,4 +1,4 @@
-"""Load a model or a tokenizer safely, and save a tokenizer with all the files that it came with."""
+"""Load models and tokenizers without running their code, and save all that they came with."""
 
 import json
 import shutil
@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
+from safetensors import SafetensorError
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
+    GenerationConfig,
     PreTrainedModel,
     PreTrainedTokenizerFast,
 )
@@ -32,7 +34,7 @@ def load_model(source: ModelSource) -> PreTrainedModel:
         model, report = AutoModelForCausalLM.from_pretrained(
             name,
             dtype="auto",
-            device_map="auto" if torch.cuda.is_available() else None,
+            device_map="cuda" if torch.cuda.is_available() else None,
             use_safetensors=True,  # a .bin file is a pickle
             trust_remote_code=False,
             output_loading_info=True,
@@ -61,7 +63,9 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerFast, folder: Path) -> None:
     """`save_pretrained`, which by itself drops `tokenizer.model` and may rewrite the pipeline."""
     tokenizer.save_pretrained(folder)
     origin = tokenizer.name_or_path
-    if model_file := _find(origin, "tokenizer.model"):
+    # Beside a byte-level tokenizer, a file of that name is in another format, and would go stale.
+    in_pieces = getattr(tokenizer.backend_tokenizer.model, "byte_fallback", False)
+    if in_pieces and (model_file := _find(origin, "tokenizer.model")):
         shutil.copyfile(model_file, folder / "tokenizer.model")
     # A class such as LlamaTokenizer builds its own pipeline, and will again on loading. Programs
     # that read the JSON directly must go on seeing the one that they saw before.
@@ -70,6 +74,19 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerFast, folder: Path) -> None:
         spec, before = read_spec(folder / "tokenizer.json"), read_spec(original)
         spec |= {part: before.get(part) for part in ("normalizer", "pre_tokenizer", "decoder")}
         write_spec(folder / "tokenizer.json", spec)
+
+
+def save_model(model: PreTrainedModel, folder: Path) -> None:
+    # transformers loads generation settings that it refuses to save, such as a temperature with
+    # no sampling. Many published models have them.
+    settings, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        model.save_pretrained(folder)
+        settings.to_json_file(folder / "generation_config.json")
+    except (OSError, SafetensorError) as error:
+        raise CompanionError(f"Cannot write the model: {error}") from None
+    finally:
+        model.generation_config = settings
 
 
 def read_spec(file: Path) -> dict[str, Any]:

@@ -126,6 +126,8 @@ def check_kind(model: PreTrainedModel) -> None:
             f"Expected a causal language model, as AutoModelForCausalLM loads, but got a "
             f"{type(model).__name__}."
         )
+    if len({weight.device for weight in model.parameters()}) > 1:
+        raise CompanionError("This model is spread over several devices. Load it onto one.")
     tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
     if getattr(model.config, "tie_word_embeddings", tied) != tied:
         raise CompanionError(

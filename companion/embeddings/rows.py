@@ -108,15 +108,14 @@ class Rows:
     def install(self) -> None:
         """Resize the model, and put the kept rows and the new ones in their places."""
         model = self.model.model
+        moved = [new_id for new_id, old_id in self.plan.kept.items() if new_id != old_id]
         before = [self.model.inputs, self.model.outputs, self.model.bias]
-        kept = [None if table is None else table[self._sources] for table in before]
+        copies = [None if table is None else table[self._sources[moved]] for table in before]
         with torch.random.fork_rng(devices=[]):  # the resize draws rows that are not used
             model.resize_token_embeddings(len(self._sources), mean_resizing=False)
         head = model.get_output_embeddings()
         after = [model.get_input_embeddings().weight, head.weight, head.bias]
-        for table, old, new in zip(
-            after, kept, [self.inputs, self.outputs, self.bias], strict=True
-        ):
+        built = [self.inputs, self.outputs, self.bias]
+        for table, copied, new in zip(after, copies, built, strict=True):
             if table is not None:
-                table.copy_(old)
-                table[self.new_ids] = new.to(table)
+                table[moved], table[self.new_ids] = copied, new.to(table)

@@ -40,9 +40,9 @@ def transplant(
     corpus = Corpus(source, encoding=encoding)
     inputs = [*corpus.files, *files.local_folders(model, tokenizer, new_tokenizer)]
     with adapt.workplace(out, overwrite, inputs) as folder:
-        tokenizer = files.load_tokenizer(model if tokenizer is None else tokenizer)
+        present = files.load_tokenizer(model if tokenizer is None else tokenizer)
         given = files.load_tokenizer(new_tokenizer)
-        plan = plan_move(tokenizer, given)
+        plan = plan_move(present, given)
         model = adapt.load_fitting(model, plan.old)
         run = adapt.Run(corpus, column, seed, progress)
 
@@ -55,7 +55,7 @@ def transplant(
                 f"as a {type(saved).__name__}, which gives other ids, so nothing was changed. "
                 "Use a tokenizer of that class, or extend the present one."
             )
-        if tokenizer.chat_template and not saved.chat_template:
+        if present.chat_template and not saved.chat_template:
             corpus.note("the old tokenizer had a chat template, and the new one has none")
 
         changes = run.move(model, plan, steps)

@@ -48,17 +48,17 @@ class _Learner:
             self._tally(index, +1)
 
     def tokens(self) -> Iterator[Parts]:
-        queue = [(-saving, parts) for parts, saving in self.saving.items()]
+        queue = [(-saving, len(parts), parts) for parts, saving in self.saving.items()]
         heapq.heapify(queue)
         while queue:
-            negated, parts = heapq.heappop(queue)
+            negated, _, parts = heapq.heappop(queue)
             if -negated != self.saving[parts] or not self._allowed(parts):
                 continue  # a changed count has its own, newer entry
             self.known.add("".join(parts))
             yield parts
             if len(parts) == 2:
                 for changed in self._join(parts):
-                    heapq.heappush(queue, (-self.saving[changed], changed))
+                    heapq.heappush(queue, (-self.saving[changed], len(changed), changed))
 
     def _allowed(self, parts: Parts) -> bool:
         token = "".join(parts)

@@ -182,7 +182,7 @@ def counted(corpus: Corpus, column: str | None, progress: bool) -> Iterator[Coun
                 # Only if it is on: in Jupyter without ipywidgets, touching the setting fails.
                 if counts.ask("SELECT current_setting('enable_progress_bar')"):
                     db.execute("SET enable_progress_bar = false")
-                tables = corpus.take_files(_is_count_table)
+                tables = corpus.take_files(is_count_table)
                 for path in tables:
                     counts.add_table(path)
                 if tables:
@@ -201,7 +201,7 @@ def counted(corpus: Corpus, column: str | None, progress: bool) -> Iterator[Coun
             raise
 
 
-def _is_count_table(path: Path) -> bool:
+def is_count_table(path: Path) -> bool:
     if path.suffix.lower() != ".parquet":
         return False
     import pyarrow.parquet

@@ -15,6 +15,7 @@ from companion.errors import CompanionError
 from companion.tokenizer.export import SPACE
 
 BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+_NOT_ASCII = range(128, 256)
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _SYMBOL = {byte: chr(byte) for byte in _PRINTABLE} | {
     byte: chr(256 + rank) for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
@@ -90,7 +91,7 @@ def _is_byte_level(spec: dict) -> bool:
         kind = "marks the ends or the insides of words"
     elif '"ByteLevel"' in json.dumps([spec["normalizer"], spec["pre_tokenizer"]]):
         return True
-    elif model.get("byte_fallback") and all(f"<0x{b:02X}>" in model["vocab"] for b in range(256)):
+    elif model.get("byte_fallback") and all(f"<0x{b:02X}>" in model["vocab"] for b in _NOT_ASCII):
         return False
     else:
         kind = "has no byte pieces, so it loses characters that it has not seen"

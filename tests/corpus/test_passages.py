@@ -1,5 +1,6 @@
 import itertools
 import json
+import unicodedata
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -36,3 +37,14 @@ def test_a_large_corpus_is_sampled_from_end_to_end(monkeypatch):
     numbers = [int(passage.split()[0]) for passage in sample_passages(corpus, None, 0)]
     assert len(numbers) == 100 and 800 < sum(numbers) / 100 < 1200
     assert corpus.notes == ["learned from a random 100 of the corpus's 2,000 passages"]
+
+
+def test_characters_that_an_editor_hides_are_reported(portuguese):
+    def notes(change):
+        corpus = Corpus(map(change, portuguese))
+        sample_passages(corpus, None, 0)
+        return str(corpus.notes)
+
+    assert notes(str) == "[]"
+    assert "combining accent" in notes(lambda text: unicodedata.normalize("NFD", text))
+    assert "non-breaking space" in notes(lambda text: text.replace("e ", "e\xa0"))

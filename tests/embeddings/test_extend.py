@@ -264,3 +264,20 @@ def test_the_command_writes_a_folder_that_needs_nothing_of_ours(tiny, portuguese
     )
     stock = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert "ação" in stock.stdout.decode(), stock.stderr
+
+
+def test_files_that_published_models_really_have(tiny, portuguese, tmp_path):
+    for part in tiny("gpt2", "bytes"):
+        part.save_pretrained(tmp_path / "in")
+    (tmp_path / "in/generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": 400}')
+    (tmp_path / "in/tokenizer.model").write_text("IQ== 0\nIg== 1\n")  # as Llama 3's begins
+    extend(tmp_path / "in", None, portuguese[:40], tmp_path / "out", steps=0)
+    settings = AutoModelForCausalLM.from_pretrained(tmp_path / "out").generation_config
+    assert (settings.temperature, settings.eos_token_id) == (0.6, 400)
+    assert not (tmp_path / "out/tokenizer.model").exists()
+
+
+def test_a_table_of_word_counts_is_not_taken_for_text(tiny, portuguese, tmp_path):
+    companion.count_words(portuguese, tmp_path / "counts.parquet", progress=False)
+    with pytest.raises(CompanionError, match="running text"):
+        extend(*tiny(), tmp_path / "counts.parquet")
