@@ -150,7 +150,7 @@ def control(language: Language) -> None:
 
 
 def curve(language: Language) -> None:
-    for steps in (0, DEFAULT_STEPS // 4, DEFAULT_STEPS, DEFAULT_STEPS * 2):
+    for steps in (0, DEFAULT_STEPS, DEFAULT_STEPS * 2):
         language.extend(steps)
 
 

@@ -1,5 +1,6 @@
 """Measure a model on held-out rows, without Trainer, so that the numbers can check it."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -35,6 +36,15 @@ def token_losses(model: PreTrainedModel, rows: Iterable[Row]) -> tuple[torch.Ten
 
 def mean_loss(model: PreTrainedModel, rows: Iterable[Row]) -> float:
     return token_losses(model, rows)[1].mean().item()
+
+
+def bits_per_byte(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, texts: Sequence[str]
+) -> float:
+    """The whole loss on `texts` over their size, which compares across tokenizers."""
+    encoded = tokenizer(list(texts), add_special_tokens=False).input_ids
+    rows = ({"input_ids": [tokenizer.bos_token_id, *ids]} for ids in encoded)
+    return token_losses(model, rows)[1].sum().item() / math.log(2) / len("".join(texts).encode())
 
 
 @torch.no_grad()
