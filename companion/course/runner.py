@@ -189,10 +189,14 @@ def _execute(notebook: NotebookNode, target: Path, values: dict[str, Any]) -> Re
 
 def _first_failure(notebook: NotebookNode, problem: str | None) -> str | None:
     """papermill itself passes a notebook that ends early with `sys.exit(0)`."""
-    for number, cell in enumerate(_code_cells(notebook), 1):
+    cells = _code_cells(notebook)
+    # A cell in which the kernel dies looks finished, but it is the last that was started.
+    started = [cell for cell in cells if cell.metadata.get("papermill", {}).get("start_time")]
+    fatal = started[-1] if problem and started else None
+    for number, cell in enumerate(cells, 1):
         errors = [f"{o.ename}: {o.evalue}" for o in cell.outputs if o.output_type == "error"]
         state = cell.metadata.get("papermill", {})
-        if errors or cell.execution_count is None or state.get("exception"):
+        if errors or cell.execution_count is None or state.get("exception") or cell is fatal:
             reason = errors[0] if errors else problem or "This cell did not finish."
             first_line = cell.source.strip().splitlines()[0]
             plain = re.sub(r"\x1b\[[0-9;]*m", "", reason)

@@ -30,6 +30,7 @@ def printed(path):
         ("import sys; sys.exit(0)", "SystemExit"),
         ("!exit 3", "exit"),
         ("import os; os._exit(0)", "kernel died"),
+        ("import os, time; time.sleep(0.5); os._exit(0)", "kernel died"),
     ],
 )
 def test_a_failure_names_the_cell_and_keeps_the_partial_notebook(tmp_path, source, reason):
