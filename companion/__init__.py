@@ -8,6 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from companion.checks.check import check as check
+    from companion.checks.trainer import preflight as preflight
     from companion.embeddings.extend import extend as extend
     from companion.embeddings.grow import add_tokens as add_tokens
     from companion.embeddings.transplant import transplant as transplant
@@ -17,19 +19,23 @@ if TYPE_CHECKING:
     from companion.tokenizer.train import train_tokenizer as train_tokenizer
     from companion.training.adapters import add_lora as add_lora
     from companion.training.adapters import add_prefix as add_prefix
+    from companion.training.guard import NanGuard as NanGuard
     from companion.training.padding import PositionCollator as PositionCollator
     from companion.training.padding import ensure_pad_token as ensure_pad_token
 
 _HOMES = {
     "CompanionError": "errors",
+    "NanGuard": "training.guard",
     "PositionCollator": "training.padding",
     "add_lora": "training.adapters",
     "add_prefix": "training.adapters",
     "add_tokens": "embeddings.grow",
+    "check": "checks.check",
     "convert_tokenizer": "tokenizer.export",
     "count_words": "tokenizer.count",
     "ensure_pad_token": "training.padding",
     "extend": "embeddings.extend",
+    "preflight": "checks.trainer",
     "train_tokenizer": "tokenizer.train",
     "transplant": "embeddings.transplant",
 }

@@ -204,3 +204,18 @@ def transplant(model: str, tokenizer: str, sources: tuple[Path, ...], **options:
     MODEL and TOKENIZER are folders or names on the hub. A SOURCE is as for train-tokenizer.
     """
     click.echo(companion.transplant(model, tokenizer, sources, **options))
+
+
+@main.command()
+@click.argument("target", metavar="FOLDER|SCRIPT.py")
+@click.argument("arguments", nargs=-1, metavar="[-- SCRIPT'S ARGUMENTS]")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+def check(target: str, arguments: tuple[str, ...], as_json: bool) -> None:
+    """Name what is wrong with a saved tokenizer, model or adapter, or with a training script.
+
+    A script is really run, up to trainer.train(), and is checked there in place of training. The
+    exit code is 1 if a finding is an error.
+    """
+    report = companion.check(target, arguments=arguments)
+    click.echo(report.to_json() if as_json else report)
+    sys.exit(0 if report.ok else 1)

@@ -1,5 +1,6 @@
 import copy
 import functools
+import gc
 import subprocess
 import sys
 
@@ -68,3 +69,7 @@ def cli():
         return subprocess.run(command, capture_output=True, text=True, **options)
 
     return cli
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every Trainer run collects garbage, which is slow among the libraries' objects

@@ -1,0 +1,1 @@
+"""`preflight` and `check`: the report, and one module for each family of faults."""

@@ -1,0 +1,94 @@
+"""Faults in how a PEFT adapter is set up."""
+
+import difflib
+
+from peft import get_peft_model_state_dict
+from transformers.models.auto import modeling_auto as auto
+
+from companion.checks import fixes, origin
+from companion.checks.anatomy import Anatomy
+from companion.checks.report import Log, plural, some
+
+_TASKS = {
+    "CAUSAL_LM": auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "SEQ_2_SEQ_LM": auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    "SEQ_CLS": auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    "TOKEN_CLS": auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+    "QUESTION_ANS": auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES,
+}
+
+
+def task_type(anatomy: Anatomy, log: Log) -> None:
+    config, core = anatomy.peft.active_peft_config, anatomy.core
+    kinds = [kind.__name__ for kind in type(core).__mro__]
+    fitting = [
+        task for task, classes in _TASKS.items() if any(k in classes.values() for k in kinds)
+    ]
+    fitting = ["CAUSAL_LM"] if anatomy.causal and not fitting else fitting
+    given = getattr(config.task_type, "value", config.task_type)
+    if not fitting or given in fitting:
+        return
+    seen = f"The adapter's task_type is {given}, but a {kinds[0]} needs {fitting[0]}."
+    harm = ""
+    if anatomy.head is None:
+        head = set(core.parameters()) - set(core.base_model.parameters())
+        harm = "" if any(weight.requires_grad for weight in head) else " Its head stays frozen."
+    log.add(
+        "task-type",
+        seen + harm,
+        fixes.rewrap(f'config.task_type = "{fitting[0]}"'),
+        warn=given is None and not harm,
+    )
+
+
+def target_modules(anatomy: Anatomy, log: Log) -> None:
+    paths = [f".{name}" for name, _ in anatomy.core.named_modules()]
+    paths += [f".{name}" for name, _ in anatomy.core.named_parameters()]
+    for config in anatomy.adapters:
+        targets = getattr(config, "target_modules", None)
+        if not targets or isinstance(targets, str):
+            continue  # PEFT itself refuses a pattern that matches nothing
+        unmatched = sorted(t for t in targets if not any(p.endswith(f".{t}") for p in paths))
+        if not unmatched:
+            continue
+        layers = {
+            name.removesuffix(".base_layer").rpartition(".")[2]
+            for name, module in anatomy.core.named_modules()
+            if "lora_" not in name
+            and module not in (anatomy.head, anatomy.embedding)
+            and any(hasattr(module, size) for size in ("out_features", "nf"))
+        }
+        unused = sorted(layers - set(targets))
+        meant = [m for name in unmatched for m in difflib.get_close_matches(name, unused, 1, 0.75)]
+        log.add(
+            "target-modules-unmatched",
+            f"No layer is named {some([repr(name) for name in unmatched])}. "
+            f"The linear layers are {some(sorted(layers), 12)}.",
+            fixes.rewrap(f"config.target_modules = {sorted({*targets, *meant} - {*unmatched})}"),
+        )
+
+
+def unsaved_weights(anatomy: Anatomy, log: Log) -> None:
+    """Trainer saves only the adapter, so a weight of the base that was unfrozen is lost."""
+    peft = anatomy.peft
+    resized = origin.saved_rows(anatomy.core) not in (None, anatomy.rows)
+    saved = get_peft_model_state_dict(
+        peft, adapter_name=peft.active_adapters[0], save_embedding_layers=resized
+    )
+    kept = {tensor.data_ptr() for tensor in saved.values()}
+    own = tuple(f".{name}" for name in peft.peft_config)  # PEFT files its weights by adapter
+    lost = [
+        name
+        for name, weight in anatomy.core.named_parameters()
+        if weight.requires_grad
+        and weight.data_ptr() not in kept
+        and not any(f"{mark}." in f"{name}." for mark in own)
+    ]
+    if lost:
+        owners = sorted({name.removesuffix(".weight").removesuffix(".bias") for name in lost})
+        log.add(
+            "adapter-reload-fails",
+            f"{plural(len(lost), 'weight')} of the base model will train, but not be saved with "
+            f"the adapter: {some(lost)}.",
+            fixes.rewrap(f"config.modules_to_save = [*(config.modules_to_save or []), *{owners}]"),
+        )

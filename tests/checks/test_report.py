@@ -1,0 +1,58 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import companion
+from companion.checks.codes import CODES, LESSONS
+from companion.course.paths import lessons
+
+HOSTILE = "<script>alert(1)</script>"
+
+
+@pytest.fixture
+def report(new_run):
+    run = new_run()
+    (tag,) = companion.add_tokens(run.model, run.tokenizer, [HOSTILE])
+    run.train_dataset = run.answers(end=[tag, 2])
+    run.lora()
+    return companion.preflight(run.trainer())
+
+
+def test_html_keeps_a_token_as_text(report):
+    page = report._repr_html_()
+    assert "<script" not in page and "&lt;script&gt;alert(1)" in page
+
+
+def test_the_terminal_shows_a_row_with_its_mask(report):
+    text = str(report)
+    assert re.search(r"unscored: <s> Please.*\n +scored: ", text, re.DOTALL)
+    assert "02_extend_a_vocabulary" in text and max(map(len, text.splitlines())) <= 110
+
+
+def test_json_has_the_whole_report(report):
+    data = json.loads(report.to_json())
+    (finding,) = data["findings"]
+    assert data["ok"] is False and data["unchecked"] == report.unchecked
+    for name in ("code", "severity", "message", "fix", "lesson"):
+        assert finding[name] == getattr(report.findings[0], name)
+
+
+def test_a_warning_alone_is_ok(new_run):
+    run = new_run()
+    run.train_dataset[30] = {"input_ids": [1]}
+    report = companion.preflight(run.trainer())
+    assert [(f.code, f.severity) for f in report.findings] == [("no-supervised-labels", "warning")]
+    assert report.ok and "Row 30 " in report.findings[0].message
+
+
+def test_something_other_than_a_trainer_is_refused(new_run):
+    with pytest.raises(companion.CompanionError, match=r"use companion\.check"):
+        companion.preflight(new_run().model)
+
+
+def test_the_docs_list_every_code_and_the_lessons_exist():
+    page = (Path(__file__).parents[2] / "docs" / "preflight.md").read_text()
+    assert [code for code in CODES if f"`{code}`" not in page] == []
+    assert set(LESSONS.values()) <= {path.stem for path in lessons()}
