@@ -52,12 +52,19 @@ def main() -> None:
 
 
 @main.command()
-def fetch() -> None:
+@click.option("--to", type=Path, metavar="DIR", help="Also copy it all to a folder to hand round.")
+@click.option("--overwrite", is_flag=True, help="Replace DIR if it exists.")
+def fetch(to: Path | None, overwrite: bool) -> None:
     """Download every model and data set, for offline use."""
-    from companion.course.downloads import fetch_all
+    from companion.course.downloads import export, fetch_all
 
     fetch_all(click.echo)
     click.echo("Everything is cached.")
+    if to:
+        export(to, overwrite=overwrite)
+        click.echo(
+            f"Copied to {to}. To use it, set COMPANION_CACHE to that folder or a copy of it."
+        )
 
 
 @main.command(context_settings={"ignore_unknown_options": True})
@@ -87,14 +94,15 @@ def lab(arguments: tuple[str, ...]) -> None:
     default="build/course",
     show_default=True,
     metavar="DIR",
-    help="Where the executed notebooks and their HTML go.",
+    help="Where the executed notebooks, their HTML, junit.xml and summary.json go.",
 )
 @click.option(
     "-p", "--parameter", nargs=2, multiple=True, metavar="NAME VALUE", help="Set a parameter."
 )
 @click.option("--overwrite", is_flag=True, help="Replace notebooks in DIR that have other cells.")
+@click.option("--solutions", is_flag=True, help="Put in the exercises' solutions, which must pass.")
 def run(
-    lessons: tuple[str, ...], out: Path, parameter: tuple[tuple[str, str], ...], overwrite: bool
+    lessons: tuple[str, ...], out: Path, parameter: tuple[tuple[str, str], ...], **options: Any
 ) -> None:
     """Execute lessons, and report each one's time and memory.
 
@@ -102,7 +110,7 @@ def run(
     """
     from companion.course import runner
 
-    results = runner.run(lessons, out, dict(parameter), overwrite=overwrite, say=click.echo)
+    results = runner.run(lessons, out, dict(parameter), say=click.echo, **options)
     failed = sum(result.failure is not None for result in results)
     click.echo(f"\nThe pages are in {out}\n{len(results) - failed} passed, {failed} failed")
     sys.exit(1 if failed else 0)

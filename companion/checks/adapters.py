@@ -2,7 +2,7 @@
 
 import difflib
 
-from peft import get_peft_model_state_dict
+from peft import PeftModel, get_peft_model_state_dict
 from transformers.models.auto import modeling_auto as auto
 
 from companion.checks import fixes, origin
@@ -16,6 +16,8 @@ _TASKS = {
     "TOKEN_CLS": auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
     "QUESTION_ANS": auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES,
 }
+TWICE = "Its weights are saved under names that no base model has, and loading skips them silently."
+ONCE = "# Load the base model again, call get_peft_model on it once, and train that."
 
 
 def task_type(anatomy: Anatomy, log: Log) -> None:
@@ -71,6 +73,9 @@ def target_modules(anatomy: Anatomy, log: Log) -> None:
 def unsaved_weights(anatomy: Anatomy, log: Log) -> None:
     """Trainer saves only the adapter, so a weight of the base that was unfrozen is lost."""
     peft = anatomy.peft
+    if any(isinstance(module, PeftModel) for module in peft.base_model.modules()):
+        seen = "get_peft_model was called on a model that already had an adapter."
+        return log.add("adapter-reload-fails", f"{seen} {TWICE}", ONCE)
     resized = origin.saved_rows(anatomy.core) not in (None, anatomy.rows)
     saved = get_peft_model_state_dict(
         peft, adapter_name=peft.active_adapters[0], save_embedding_layers=resized

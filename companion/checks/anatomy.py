@@ -1,6 +1,7 @@
 """The parts of a model that the checks need, found under any wrapper or adapter."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -54,7 +55,14 @@ class Anatomy:
 
     @property
     def outputs(self) -> int:
-        """How many ids the head can score."""
+        """How many ids the head can score. For a classifier, how many classes; 0 if unknown."""
+        if self.head is None:
+            single = getattr(self.config, "problem_type", "") in (
+                None,
+                "single_label_classification",
+            )
+            classes = getattr(self.core, "num_labels", 0) if single else 0
+            return classes if classes > 1 else 0
         return getattr(self.head, "out_features", None) or len(table(self.head))
 
     @property
@@ -66,13 +74,17 @@ class Anatomy:
     def virtual_tokens(self) -> int:
         return max((getattr(c, "num_virtual_tokens", 0) or 0 for c in self.adapters), default=0)
 
-    @property
+    @cached_property
     def positions(self) -> int | None:
         """The longest row that the model was built for."""
         names = "max_position_embeddings", "max_seq_len"
         limit = next(filter(None, (getattr(self.config, name, None) for name in names)), None)
         if not isinstance(limit, int) or limit < 1 or getattr(self.config, "alibi", False):
             return None
+        for module in self.model.modules():  # RoBERTa counts its positions from after the pad's
+            if getattr(module, "num_embeddings", 0) == limit != self.rows:
+                skipped = getattr(module, "padding_idx", None)
+                return limit if skipped is None else limit - skipped - 1
         rope = getattr(self.config, "rope_parameters", None) or {}
         stretched = rope.get("original_max_position_embeddings", limit) * (rope.get("factor") or 1)
         return max(limit, int(stretched))

@@ -17,8 +17,16 @@ def out_of_range(feed: Feed, anatomy: Anatomy, log: Log, *, negative_labels: boo
     """A loss of the user's own may skip other negative labels than -100."""
     for batch in feed.sample + feed.picked:
         for name, wrong in _strays(batch.inputs, anatomy, negative_labels).items():
-            index, place = wrong.nonzero()[0].tolist()
-            token = int(batch.inputs[name][index, place])
+            index, place = wrong.reshape(len(wrong), -1).nonzero()[0].tolist()
+            token = int(batch.inputs[name][index].flatten()[place])
+            if name == "labels" and anatomy.head is None:
+                log.add(
+                    "token-out-of-range",
+                    f"{feed.row(batch.numbers[index])} has the label {token}, but the model has "
+                    f"classes 0 to {anatomy.outputs - 1}.",
+                    "# Number the classes from 0, and load the model with num_labels for them all.",
+                )
+                return
             line = lines([batch], anatomy)[index] if batch.ids is not None else None
             padding = name == "input_ids" and line is not None and not line.real[place]
             size = anatomy.rows if name == "input_ids" else anatomy.outputs
@@ -36,7 +44,8 @@ def out_of_range(feed: Feed, anatomy: Anatomy, log: Log, *, negative_labels: boo
 def runnable(inputs: Any, anatomy: Anatomy, *, negative_labels: bool) -> Any:
     """The batch with a valid id in place of each stray one, which would bring down a GPU."""
     strays = _strays(inputs, anatomy, negative_labels).items()
-    return cloned(inputs, **{n: inputs[n].masked_fill(at, anatomy.rows // 2) for n, at in strays})
+    valid = {"input_ids": anatomy.rows // 2, "labels": anatomy.outputs // 2}
+    return cloned(inputs, **{n: inputs[n].masked_fill(at, valid[n]) for n, at in strays})
 
 
 def _strays(inputs: Any, anatomy: Anatomy, negative_labels: bool) -> dict[str, torch.Tensor]:
@@ -44,7 +53,8 @@ def _strays(inputs: Any, anatomy: Anatomy, negative_labels: bool) -> dict[str, t
     found = {}
     if anatomy.rows and torch.is_tensor(ids) and ids.ndim == 2:
         found["input_ids"] = (ids < 0) | (ids >= anatomy.rows)
-    if anatomy.head is not None and torch.is_tensor(labels) and labels.ndim == 2:
+    known = anatomy.head is not None or negative_labels  # a loss of one's own may take any class
+    if known and anatomy.outputs and torch.is_tensor(labels) and not labels.is_floating_point():
         negative = (labels < 0) & (labels != IGNORED) & negative_labels
         found["labels"] = negative | (labels >= anatomy.outputs)
     return {name: wrong for name, wrong in found.items() if wrong.any()}
@@ -66,6 +76,15 @@ def _range_fix(feed: Feed, anatomy: Anatomy, name: str, token: int, padding: boo
     test = f'return all({lowest} <= i < {anatomy.rows} for i in row["{name}"])'
     advice = "# If another tokenizer made these ids, tokenize again. For a stray row:\n"
     return advice + fixes.each_row(feed.dataset, feed.name, test, keep=True)
+
+
+def not_numbers(feed: Feed, log: Log) -> None:
+    for batch in feed.sample:
+        for name, value in batch.inputs.items():
+            if torch.is_tensor(value) and value.is_floating_point() and value.isnan().any():
+                seen = f"In rows {batch.numbers} of {feed.name}, {name} holds NaN."
+                return log.add("non-finite", seen, "# Drop the rows that have a missing value.")
+    return None
 
 
 def span(batch: Batch, anatomy: Anatomy) -> int:

@@ -19,6 +19,22 @@ def check(feed: Feed, anatomy: Anatomy, rule: Rule, log: Log) -> None:
         _padding_scored(feed, every, anatomy, log)
 
 
+def padded_targets(feed: Feed, anatomy: Anatomy, log: Log) -> None:
+    """An encoder-decoder model's labels are a text of their own, with padding of their own."""
+    pads = anatomy.special_ids("pad") - anatomy.special_ids("eos") if anatomy.two_sided else ()
+    for batch in feed.sample:
+        for number, row in zip(
+            batch.numbers, batch.inputs.get("labels", ()) if pads else (), strict=False
+        ):
+            if (pad := int(row[-1])) in pads:
+                body = f'return {{"labels": [-100 if i == {pad} else i for i in row["labels"]]}}'
+                seen = f"The labels of {feed.row(number).lower()} end in {anatomy.name(pad)}."
+                return log.add(
+                    "padding-in-loss", seen, fixes.each_row(feed.dataset, feed.name, body)
+                )
+    return None
+
+
 def _nothing_scored(
     feed: Feed, sample: list[Line], every: list[Line], anatomy: Anatomy, log: Log
 ) -> None:
@@ -64,12 +80,14 @@ def _misaligned(feed: Feed, sample: list[Line], anatomy: Anatomy, log: Log) -> b
         )
     else:
         seen = f"In {feed.row(line.number).lower()}, the labels are not the tokens at their places."
-        if agreement(1) > 0.8 * total:
-            seen += " They are shifted by one, and the loss shifts them again."
         body = (
             "# Labels are the ids, place for place. Put -100 where you want no loss.\n"
             'return {"labels": list(row["input_ids"])}'
         )
+        if agreement(1) > 0.8 * total:
+            seen += " They are shifted by one, and the loss shifts them again."
+            if line.given_labels is not None:
+                body = 'return {"labels": [-100, *row["labels"][:-1]]}  # shift them back'
         fix = f"{fixes.each_row(feed.dataset, feed.name, body)}\n{fixes.COLLATOR}"
     log.add("labels-misaligned", seen, fix, row=line.shown(anatomy))
     return True
@@ -89,7 +107,8 @@ def _overwritten(feed: Feed, every: list[Line], anatomy: Anatomy, log: Log) -> N
                 "labels-overwritten",
                 f"{feed.row(line.number)} masks {plural(lost, 'token')} with -100 that the loss "
                 "scores all the same. The collator or the loss makes its own labels from the ids.",
-                fixes.COLLATOR,
+                '# A loss of your own must use inputs["labels"]. This collator keeps them:\n'
+                + fixes.COLLATOR,
                 row=line.shown(anatomy),
             )
             return
@@ -109,7 +128,10 @@ def _padding_scored(feed: Feed, every: list[Line], anatomy: Anatomy, log: Log) -
     if line is not None and count(line):
         fix = fixes.COLLATOR
         if line.given_ids is not None and len(line.given_ids) == len(line.ids):
-            fix = f"# Tokenize without padding, or keep the attention_mask column. Then:\n{fix}"
+            pad = int(line.ids[~line.real][0])  # the row came padded, and no mask says where
+            cut = f'{{v}}[: [*row["input_ids"], {pad}].index({pad}, 1){" + 1" * (pad in ends)}]'
+            code = fixes.each_column(feed.dataset, feed.name, cut)
+            fix = f"# Best, tokenize without padding. Or cut it off:\n{code}\n{fix}"
         log.add(
             "padding-in-loss",
             f"{feed.row(line.number)} is scored on {plural(count(line), 'pad token')}, beside "

@@ -49,6 +49,20 @@ def rules(pad_ids: set[int]) -> Iterator[Rule]:
     yield from (masked(source, hidden) for hidden in (by_mask, by_id) for source in sources)
 
 
+def explains(rule: Rule, batch: Batch, scored: torch.Tensor, pulled: torch.Tensor | None) -> bool:
+    """Whether a real backward pass reached just the positions that `rule` says, for its tokens."""
+
+    def fitted(values: torch.Tensor, fill: int) -> torch.Tensor:
+        values = values[:, -batch.width :].cpu()  # virtual tokens come first
+        return torch.nn.functional.pad(values, (0, batch.width - values.shape[1]), value=fill)
+
+    expected = fitted(rule(batch.inputs)[:, 1:], IGNORED)
+    places = expected != IGNORED
+    if not torch.equal(places, fitted(scored, False)):
+        return False
+    return pulled is None or bool((fitted(pulled, 0) == expected)[places].float().mean() > 0.5)
+
+
 @dataclass
 class Line:
     number: int  # the row in the data set; for a packed batch, its first
@@ -103,7 +117,7 @@ def lines(batches: list[Batch], anatomy: Anatomy, rule: Rule | None = None) -> l
                 added = len(row) - len(given) if given is not None else 0
                 real = np.ones(len(row), bool)
                 real[len(row) - _padding(row[::-1], added, pads, ends) :] = False
-                real[: _padding(row, added, pads, starts - pads | starts & ends)] = False
+                real[: _padding(row, added, pads, starts | ends)] = False
             number = batch.numbers[index if matched else 0]
             found.append(Line(number, row, real, targets[index].cpu().numpy(), given, labels))
     return found

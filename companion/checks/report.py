@@ -21,7 +21,7 @@ _STYLES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Finding:
     code: str
     severity: str  # "error" or "warning"
@@ -31,7 +31,7 @@ class Finding:
     lesson: str
     row: Tokens = ()
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         prose = (textwrap.fill(text, 94, break_long_words=False) for text in self._prose())
         row = [
             textwrap.fill(" ".join(text for text, _ in run), 94, initial_indent=f"{state:>10}: ")

@@ -151,6 +151,9 @@ def _adapter(folder: Path, tokenizer: Any, log: Log) -> Any:
         config.base_model_name_or_path,
         getattr(config.task_type, "value", config.task_type),
     )
+    if any(name.startswith("base_model.model." * 2) for name in stored):
+        seen = f"get_peft_model was called twice for this adapter. {adapters.TWICE}"
+        return log.add("adapter-reload-fails", seen, adapters.ONCE)
     kind = _TASK_CLASSES.get(task or "")
     heads = [shape[0] for name, shape in stored.items() if name.endswith(_CLASSIFIERS)]
     try:
@@ -203,7 +206,4 @@ def _adapter(folder: Path, tokenizer: Any, log: Log) -> Any:
 
 
 _CLASSIFIERS = ".score.weight", ".classifier.weight", ".classifier.out_proj.weight"
-_BASE = (
-    "# Set base_model_name_or_path in adapter_config.json to the model that you trained on.\n"
-    "# If the names hold base_model.model twice, get_peft_model was called twice: train again."
-)
+_BASE = "# Set base_model_name_or_path in adapter_config.json to the model that you trained on."

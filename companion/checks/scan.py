@@ -65,8 +65,11 @@ def values(row: Any, name: str) -> np.ndarray | None:
 def scan(dataset: Any, anatomy: Anatomy, watched: np.ndarray) -> Scan:
     """`watched` marks the ids for which a row that uses them is wanted."""
     if is_stream(dataset):
-        rows = list(_for_a_while(itertools.islice(dataset, _MOST_STREAMED)))
-        result, chunks = Scan(None, row=rows.__getitem__), _listed(enumerate(rows))
+        stream = iter(dataset)
+        rows = list(_for_a_while(itertools.islice(stream, _MOST_STREAMED)))
+        ended = len(rows) < _MOST_STREAMED and next(stream, None) is None
+        result = Scan(len(rows) if ended else None, row=rows.__getitem__)
+        chunks = _listed(enumerate(rows))
     else:
         result = Scan(len(dataset), row=dataset.__getitem__)
         if isinstance(dataset, datasets.Dataset) and dataset.format["type"] != "custom":
@@ -113,7 +116,7 @@ def _note(
     pairs = (lengths > 1).nonzero()[0]
     first, second = flat[starts[pairs]], flat[starts[pairs] + 1]
     found["double-bos"] = pairs[(first == second) & np.isin(first, [*anatomy.special_ids("bos")])]
-    if labels is not None and anatomy.head is not None:
+    if labels is not None and anatomy.outputs:
         targets, sizes = labels
         scored = targets != IGNORED
         found["labels"] = rows_with(scored & ((targets < 0) | (targets >= anatomy.outputs)), sizes)

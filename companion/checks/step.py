@@ -29,6 +29,7 @@ class Outcome:
     learns: bool = False
     finite: bool = True
     scored: torch.Tensor | None = None  # the positions whose prediction the loss depends on
+    pulled: torch.Tensor | None = None  # at each position, the token whose score it raises most
 
 
 class Steps:
@@ -102,6 +103,8 @@ class Steps:
         def note(grad: torch.Tensor | None) -> None:
             if grad is not None:
                 outcome.scored = (torch.linalg.vector_norm(grad, math.inf, dim=-1) != 0).cpu()
+                if self.anatomy.head is not None and grad.shape[-1] == self.anatomy.outputs:
+                    outcome.pulled = grad.argmin(dim=-1).cpu()
 
         def see(states: torch.Tensor) -> None:  # the backward pass comes to the backbone's last
             if states.requires_grad:
@@ -163,9 +166,8 @@ class Steps:
         elif feed.dropped and (no_input or any(repr(name) in str(error) for name in feed.dropped)):
             report_dropped(self.trainer, feed.name, feed.dropped, error, log)
         elif labels is None and "loss" in str(error):
-            seen = f"The batches have no labels, only {', '.join(self.inputs)}. {seen}"
-            rename = '# Rename the column that holds your targets to "labels".'
-            log.add("no-supervised-labels", seen, fixes.COLLATOR if self.anatomy.causal else rename)
+            seen = f"The batches have no labels, only {_present(self.inputs)}. {seen}"
+            log.add("no-supervised-labels", seen + _also_dropped(feed), _add_labels(self.anatomy))
         elif isinstance(error, IndexError) and _has_strays(labels):
             fix = (
                 "# Mask labels with -100, and give a classifier num_labels for all of its classes."
@@ -191,17 +193,29 @@ def evaluation(trainer: Trainer, feed: Feed, inputs: Any, anatomy: Anatomy, log:
             f"Trainer finds no label among the parameters of {type(trainer.model).__name__}.forward"
         )
     else:
-        seen = f"Trainer looks for {names}, and a batch of {feed.name} has {list(inputs)}"
-    if "labels" not in inputs:
-        collator = fixes.COLLATOR if anatomy.causal else '# Give the rows a "labels" column.'
-        fix = f"{collator}\n{fix}"
-    return log.add("no-eval-loss", f"Evaluation returns no loss. {seen}.", fix)
+        seen = f"Trainer looks for {names}, and a batch of {feed.name} has {_present(inputs)}"
+    if inputs.get("labels") is None:
+        fix = _add_labels(anatomy) + ("" if names == ["labels"] else f"\n{fix}")
+    return log.add("no-eval-loss", f"Evaluation returns no loss. {seen}.{_also_dropped(feed)}", fix)
 
 
 _UNCUT = (
     "# Look for detach(), .item(), torch.tensor(loss) or no_grad between the weights and the\n"
     "# loss, and for an adapter that is merged or switched off."
 )
+
+
+def _present(inputs: Any) -> str:
+    return ", ".join(name for name, value in inputs.items() if value is not None)
+
+
+def _also_dropped(feed: Feed) -> str:
+    return f" Trainer's column filter drops {some(feed.dropped)}." if feed.dropped else ""
+
+
+def _add_labels(anatomy: Anatomy) -> str:
+    rename = '# If a column holds your targets, rename it to "labels".'
+    return f"{rename} To score whole rows:\n{fixes.COLLATOR}" if anatomy.causal else rename
 
 
 def _is_cut(error: Exception) -> bool:

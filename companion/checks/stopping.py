@@ -14,6 +14,8 @@ from companion.checks.report import Log
 from companion.checks.scan import is_stream
 from companion.training.padding import IGNORED
 
+_TRAILER = 6  # tokens that a chat template may put after the last end token
+
 
 def check(trainer: Any, feed: Feed, anatomy: Anatomy, rule: Rule, log: Log) -> None:
     # When training starts, Trainer adds its own tokenizer's end token to the generation config.
@@ -26,7 +28,7 @@ def check(trainer: Any, feed: Feed, anatomy: Anatomy, rule: Rule, log: Log) -> N
         log.skip("The end token", "neither the model nor a tokenizer says which it is.")
         return
     sample = [line for line in lines(feed.sample, anatomy, rule) if line.scored.any()]
-    missing = [line for line in sample if not np.isin(line.targets, [*stops]).any()]
+    missing = [line for line in sample if not _teaches(line, stops)]
     if len(missing) <= len(sample) / 4:
         return
 
@@ -52,20 +54,34 @@ def check(trainer: Any, feed: Feed, anatomy: Anatomy, rule: Rule, log: Log) -> N
     if len(masked) > len(missing) / 2 or (masked and len(missing) == len(sample) and even):
         what = f"the end token {end} is there, but is masked out of the loss."
         return report("eos-not-learned", masked, what, _unmask(feed, masked[0], ends))
-    if getattr(trainer.args, "packing", False) or (
-        even and _is_packed(trainer, feed, sample, ends)
-    ):
+    if getattr(trainer.args, "packing", False):
         return None
-    never = len(missing) == len(sample) and len(full) < len(sample)
-    if never or (len(full) <= len(missing) / 2 and not even):
+    if even and not _are_examples(trainer, feed, sample, ends):
+        if not any(np.isin(line.targets, ends).any() for line in sample):
+            why = "the rows have one length and no end token, so they were taken for packed text."
+            log.skip("The end token", why)
+        return None
+    if len(full) <= len(missing) / 2:
         if len(missing) > len(sample) / 2:
-            what = f"there is no end token: {end} is never appended. Most tokenizers do not add it."
+            what = f"the text has no end token: {end} is never appended. Few tokenizers add it."
             report("eos-not-learned", missing, what, _append(feed))
         return None
-    what = f"the row is cut off at {longest} tokens, before its end token {end}."
-    return report(
-        "eos-not-learned", full or missing, what, _uncut(feed, (full or missing)[0], ends)
+    what = (
+        f"the row is cut off at {longest} tokens, with no end token {end} after its text. "
+        "(That is no fault if the rows are consecutive parts of long documents.)"
     )
+    return report("eos-not-learned", full, what, _uncut(feed, full[0], ends))
+
+
+def _teaches(line: Line, stops: set[int]) -> bool:
+    """A chat template also closes the system's and the user's turns, which are no answers."""
+    is_stop = np.isin(line.targets, [*stops])
+    found = is_stop[line.scored & (line.real | is_stop)]
+    return bool(found[-_TRAILER:].any() or found.sum() > (0 if _masks_prompt(line) else 2))
+
+
+def _masks_prompt(line: Line) -> bool:
+    return not line.scored[line.real][1:].all()
 
 
 def _closer(line: Line, anatomy: Anatomy, ends: list[int]) -> int | None:
@@ -80,25 +96,27 @@ def _closer(line: Line, anatomy: Anatomy, ends: list[int]) -> int | None:
 
 
 def _is_masked(line: Line, ends: list[int]) -> bool:
-    given, answer = line.given_ids, line.ids[line.real & (line.scored.cumsum() > 0)]
-    if np.isin(answer, ends).any() and (given is None or np.isin(given[1:], ends).any()):
+    given, skipped = line.given_ids, line.ids[line.real & ~line.scored & (line.scored.cumsum() > 0)]
+    if np.isin(skipped, ends).any() and (given is None or np.isin(given[1:], ends).any()):
         return True
     # A mask that goes by id takes the end token for padding.
-    return given is not None and 1 < len(given) <= len(line.ids) and given[-1] in ends
+    return _came_with_end(line, ends) and given is not None and len(given) <= len(line.ids)
 
 
-def _is_packed(trainer: Any, feed: Feed, sample: list[Line], ends: list[int]) -> bool:
+def _came_with_end(line: Line, ends: list[int]) -> bool:
+    return line.given_ids is not None and len(line.given_ids) > 1 and line.given_ids[-1] in ends
+
+
+def _are_examples(trainer: Any, feed: Feed, sample: list[Line], ends: list[int]) -> bool:
     """Rows of one length are blocks of running text, unless something shows them to be examples."""
-    if any(np.isin(line.targets[line.real][:-1], ends).any() for line in sample):
-        return True
     distinct = {line.text.tobytes() for line in sample}
-    return not (
-        any(not line.scored[line.real][1:].all() for line in sample)  # a masked prompt
-        or (
-            any(line.given_ids is not None and line.given_ids[-1] in ends for line in sample[:8])
-            and not any(np.isin(line.text, ends).any() for line in sample)
-        )  # the collator cuts
-        or (len(distinct) > 3 and len({line.text[0] for line in sample}) == 1)  # one opening
+    if len(distinct) > 3 and len({line.text[0] for line in sample}) == 1:  # they open alike
+        return True
+    if any(np.isin(line.text[1:-1], ends).any() for line in sample):
+        return False
+    return (
+        any(map(_masks_prompt, sample))
+        or all(_came_with_end(line, ends) for line in sample)  # so the collator cuts them
         or getattr(trainer.args, "max_length", None) == len(sample[0].text)
         or _keeps_text(feed, sample[0])
     )
@@ -130,8 +148,8 @@ def _append(feed: Feed) -> str:
 
 
 def _uncut(feed: Feed, line: Line, ends: list[int]) -> str:
-    if line.given_ids is not None and line.given_ids[-1] in ends:
+    if _came_with_end(line, ends):
         return f"# The collator does the cutting. Raise its limit, or use:\n{fixes.COLLATOR}"
-    test = f'return any(i in {ends} for i in row["input_ids"][1:])'
+    test = f'return any(i in {ends} for i in row["input_ids"][-2:])'
     code = fixes.each_row(feed.dataset, feed.name, test, keep=True)
     return f"# Raise max_length where you tokenize. Then drop the rows that are still cut:\n{code}"

@@ -23,7 +23,7 @@ from companion.checks import (
 from companion.checks import tokenizer as tokenizer_checks
 from companion.checks.anatomy import Anatomy
 from companion.checks.feed import Batch, Feed, open_feed
-from companion.checks.lines import Rule, lines, rules, stock_rule
+from companion.checks.lines import Rule, explains, lines, rules, stock_rule
 from companion.checks.report import Log, Report
 from companion.checks.watch import hidden_states, only_row
 from companion.errors import CompanionError
@@ -129,6 +129,7 @@ class _Preflight:
             if feed := open_feed(self.trainer, name, dataset, anatomy, watched, log):
                 ids.out_of_range(feed, anatomy, log, negative_labels=self.stock_loss)
                 ids.too_long(feed, anatomy, log)
+                ids.not_numbers(feed, log)
                 ids.double_bos(feed, anatomy, log)
             return feed
         return None
@@ -171,7 +172,11 @@ class _Preflight:
 
         rule = None
         if not anatomy.causal:
-            log.skip("The labels and the end token", "the model is not a causal language model.")
+            labels.padded_targets(feed, anatomy, log)
+            log.skip(
+                "Most checks of the labels and the end token",
+                "the model is not a causal language model.",
+            )
         elif rule := self._rule(batch or feed.sample[0], outcome):
             labels.check(feed, anatomy, rule, log)
             stopping.check(trainer, feed, anatomy, rule, log)
@@ -198,13 +203,9 @@ class _Preflight:
     def _rule(self, batch: Batch, outcome: step.Outcome) -> Rule | None:
         """How the loss reads a batch, judged by which positions got a gradient."""
         if outcome.scored is not None and outcome.finite and batch.ids is not None:
-            observed = outcome.scored[:, -batch.width :]
-            observed = torch.nn.functional.pad(observed, (0, batch.width - observed.shape[1]))
             for rule in rules(self.anatomy.special_ids("pad")):
-                with suppress(KeyError, IndexError, RuntimeError):
-                    expected = (rule(batch.inputs) != IGNORED)[:, 1:].cpu()
-                    missing = batch.width - expected.shape[1]
-                    if torch.equal(torch.nn.functional.pad(expected, (0, missing)), observed):
+                with suppress(KeyError, IndexError, RuntimeError, TypeError):
+                    if explains(rule, batch, outcome.scored, outcome.pulled):
                         return rule
             if not self.stock_loss:
                 return None
@@ -227,7 +228,7 @@ class _Preflight:
         tokenizer_checks.unreachable(tokenizer, self.log, newest=_NEWEST_TOKENS)
 
     def _evaluation(self, feed: Feed) -> None:
-        if self.rule and all("labels" in batch.inputs for batch in feed.sample):
+        if self.rule and all(batch.inputs.get("labels") is not None for batch in feed.sample):
             labels.check(feed, self.anatomy, self.rule, self.log)
         if not self.runs:
             return

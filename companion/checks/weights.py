@@ -60,6 +60,8 @@ def optimized(trainer: Trainer, optimizer: torch.optim.Optimizer | None, log: Lo
         if not trainer.args.learning_rate:
             log.add("no-gradient", "The learning rate is 0.", "args.learning_rate = 2e-5")
         return wanted
+    if all(group.get("initial_lr", group.get("lr")) == 0 for group in optimizer.param_groups):
+        log.add("no-gradient", "The optimizer's learning rate is 0.", NEW_OPTIMIZER)
     held = {weight for group in optimizer.param_groups for weight in group["params"]}
     if missing := [name for weight, name in names.items() if weight in wanted - held]:
         stale = len(held - names.keys())

@@ -5,5 +5,9 @@ These modules serve the notebooks. They are not part of the package's public int
 
 import warnings
 
+from companion.course.host import hide_old_torchao
+
+hide_old_torchao()  # before transformers or PEFT can see it
+
 # tqdm asks for ipywidgets as soon as it is imported in a notebook. The lessons show no widgets.
 warnings.filterwarnings("ignore", message="IProgress not found")

@@ -6,6 +6,7 @@ behind a company mirror too. The wheels are only unzipped, never installed or im
 
 import hashlib
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,8 +14,9 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
-from companion.course.paths import DATA, cache_dir
+from companion.course.paths import DATA, cache_dir, choose_model_cache
 from companion.errors import CompanionError
+from companion.folders import whole_folder
 
 MANIFEST = json.loads((DATA / "manifest.json").read_text(encoding="utf-8"))
 _MODEL_FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
@@ -62,6 +64,7 @@ def fetch_model(model_id: str) -> None:
 
 
 def fetch_all(say: Callable[[str], None]) -> None:
+    choose_model_cache()
     for name, entry in MANIFEST["files"].items():
         say(f"data   {entry['about']}")
         data_file(name)
@@ -69,6 +72,28 @@ def fetch_all(say: Callable[[str], None]) -> None:
         say(f"model  {model_id}")
         if not has_model(model_id):
             fetch_model(model_id)
+
+
+def export(folder: Path, *, overwrite: bool) -> None:
+    """Copy all that was fetched into one folder with no links, which a USB stick cannot hold."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    hub = Path(constants.HF_HUB_CACHE)
+    if any(cache.resolve().is_relative_to(folder.resolve()) for cache in (cache_dir(), hub)):
+        raise CompanionError(f"{folder} holds the cache itself. Choose another folder.")
+    with whole_folder(folder, overwrite=overwrite) as scratch:
+        files = {data_file(name): scratch / name for name in MANIFEST["files"]}
+        for model_id in MANIFEST["models"]:
+            snapshot = Path(str(try_to_load_from_cache(model_id, "config.json"))).parent
+            wanted = [snapshot / name for name in _MODEL_FILES + _OPTIONAL_FILES]
+            for file in filter(Path.is_file, [*wanted, snapshot.parents[1] / "refs" / "main"]):
+                files[file] = scratch / "hub" / file.relative_to(hub)
+        try:
+            for source, target in files.items():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, target)
+        except OSError as error:
+            raise CompanionError(f"Cannot write to {folder}: {error.strerror}.") from None
 
 
 def _extract(wheel: str) -> None:

@@ -10,8 +10,7 @@ import torch
 from packaging.requirements import Requirement
 
 from companion.course.downloads import MANIFEST, has_file, has_model
-
-_SHOWN = ("torch", "transformers", "tokenizers", "sentencepiece", "datasets", "peft", "accelerate")
+from companion.course.results import LIBRARIES
 
 
 def libraries() -> list[dict[str, Any]]:
@@ -25,7 +24,7 @@ def libraries() -> list[dict[str, Any]]:
             "needs": str(ranges[name]),
             "ok": ranges[name].contains(version, prereleases=True),
         }
-        for name in _SHOWN
+        for name in LIBRARIES
     ]
 
 
@@ -43,3 +42,16 @@ def downloads() -> list[dict[str, Any]]:
     found = [(name, entry, has_model(name)) for name, entry in MANIFEST["models"].items()]
     found += [(entry["about"], entry, has_file(name)) for name, entry in MANIFEST["files"].items()]
     return [{"download": n, "licence": e["licence"], "cached": cached} for n, e, cached in found]
+
+
+def advice() -> str:
+    """What is missing for working offline, and how to get it."""
+    if not (missing := [row["download"] for row in downloads() if not row["cached"]]):
+        return "Everything is cached, so every lesson runs offline."
+    return (
+        "Not cached yet:\n"
+        + "".join(f"  {name}\n" for name in missing)
+        + "With a connection, each lesson downloads what it needs. `companion fetch` gets it all.\n"
+        "With none, get a folder made by `companion fetch --to DIR`, set the environment variable\n"
+        "COMPANION_CACHE to it, and start Jupyter again."
+    )

@@ -1,5 +1,6 @@
 """A lesson's housekeeping: set-up, expected failures, progress and memory."""
 
+import math
 import re
 import time
 import traceback
@@ -15,17 +16,41 @@ import transformers
 from IPython.display import display
 from transformers import Trainer, TrainerCallback
 
+from companion.course.host import go_offline_unless_the_hub_answers
+from companion.course.paths import choose_model_cache
 from companion.heap import free_memory as free_memory
+
+_WHY_GONE = "The library may have mended the fault, or the model may not have it."
+_open_lines: set["StatusLine"] = set()
 
 
 def setup() -> None:
     """Seed every random generator and hide progress bars. Warnings that matter still show."""
+    choose_model_cache()
+    go_offline_unless_the_hub_answers()
     transformers.set_seed(0)
     transformers.logging.disable_progress_bar()
     huggingface_hub.utils.disable_progress_bars()
     datasets.disable_progress_bars()
     pandas.set_option("display.precision", 3, "display.max_colwidth", 120, "display.width", 140)
     warnings.filterwarnings("ignore", message=".*pin_memory.*no accelerator")
+
+
+class FaultIsGone(AssertionError):
+    """A failure that the lesson teaches did not happen."""
+
+
+def expect_fault(seen: object) -> None:
+    """`assert`, for a fault that raises no error. A plain `assert` is for a fix."""
+    if not seen:
+        raise FaultIsGone(f"This cell should show a fault, but does not. {_WHY_GONE}")
+
+
+def record(**results: float) -> None:
+    """Hand a lesson's key results to `companion run`, for its summary. Nothing is shown."""
+    values = {name: round(float(value), 4) for name, value in results.items()}
+    plain = {name: value if math.isfinite(value) else None for name, value in values.items()}
+    display({"text/plain": ""}, metadata={"results": plain}, raw=True)
 
 
 @contextmanager
@@ -37,11 +62,12 @@ def expect_error(kind: type[Exception], match: str) -> Iterator[None]:
         if not re.search(match, str(error)):
             raise
         print(f"{type(error).__name__}: {error}")
+        for line in list(_open_lines):
+            line.close()
         traceback.clear_frames(error.__traceback__)  # they hold the activations
     else:
-        raise AssertionError(
-            f"This cell should fail with {kind.__name__} ({match!r}), but it ran. "
-            "The library may have mended the fault, or the model may not have it."
+        raise FaultIsGone(
+            f"This cell should fail with {kind.__name__} ({match!r}), but it ran. {_WHY_GONE}"
         )
 
 
@@ -58,6 +84,7 @@ class StatusLine:
         self._shown_at = time.monotonic()
         if self._handle is None:
             self._handle = display({"text/plain": text}, raw=True, display_id=True)
+            _open_lines.add(self)
         else:
             self._handle.update({"text/plain": text}, raw=True)
 
@@ -65,6 +92,7 @@ class StatusLine:
         if self._handle is not None:
             self._handle.update({"text/plain": ""}, raw=True)
         self._handle = None
+        _open_lines.discard(self)
 
     def __enter__(self) -> "StatusLine":
         return self

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+_HUB_SETTINGS = {"HF_HOME", "HF_HUB_CACHE"}
 _BUNDLED = Path(__file__).parent / "_bundled"
 
 IN_CHECKOUT = not _BUNDLED.is_dir()
@@ -14,9 +15,18 @@ DATA = _ROOT / "data"
 
 
 def cache_dir() -> Path:
-    """Holds the course's data and its small Falcon. Hub models go to Hugging Face's own cache."""
+    """Holds the course's data and its small Falcon."""
     chosen = os.environ.get("COMPANION_CACHE")
     return Path(chosen).expanduser().absolute() if chosen else user_cache_path("finetune-clinic")
+
+
+def choose_model_cache() -> None:
+    """Models go with the data, if that has a folder of its own. Else to Hugging Face's cache."""
+    from huggingface_hub import constants
+
+    hub, settings = cache_dir() / "hub", os.environ.keys()
+    if hub.is_dir() or (os.environ.get("COMPANION_CACHE") and not settings & _HUB_SETTINGS):
+        os.environ["HF_HUB_CACHE"] = constants.HF_HUB_CACHE = str(hub)
 
 
 def lessons() -> list[Path]:

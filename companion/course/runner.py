@@ -2,10 +2,10 @@
 
 import os
 import re
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,13 @@ from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 from papermill.execute import remove_error_markers
 
-from companion.course import pages, parameters
+from companion.course import exercises, pages, parameters, results
 from companion.course.memory import PeakMemory
 from companion.course.paths import lessons
+from companion.course.results import KINDS, Result
 from companion.errors import CompanionError, UsageError
 
+_KIND_OF_ERROR = {"FaultIsGone": "fault-gone", "AssertionError": "fix-broken"}
 _REFUSED_TAGS = {
     "skip-execution": "so it would pass without running. Remove the tag or the cell",
     "raises-exception": "which papermill does not honour. Use `with expect_error(...)` instead",
@@ -40,21 +42,13 @@ del _checked
 """
 
 
-@dataclass(frozen=True)
-class Result:
-    notebook: Path
-    seconds: float
-    megabytes: float
-    failure: str | None
-
-    def __str__(self) -> str:
-        verdict = "FAILED" if self.failure else "passed"
-        cost = f"{self.seconds:4.0f} s  {self.megabytes:6,.0f} MB"
-        return f"{self.notebook.stem:<34} {verdict}  {cost}"
-
-
 class _ThisPython(AsyncKernelManager):
     """Starts this interpreter, whatever other kernel is registered as `python3`."""
+
+    python = sys.executable
+
+    def format_kernel_cmd(self, extra_arguments: list[str] | None = None) -> list[str]:
+        return [self.python, *super().format_kernel_cmd(extra_arguments)[1:]]
 
     def _kernel_spec_manager_default(self) -> KernelSpecManager:
         return KernelSpecManager(kernel_dirs=[])
@@ -74,12 +68,15 @@ def run(
     values: Mapping[str, str] | None = None,
     *,
     overwrite: bool = False,
+    solutions: bool = False,
+    python: Path | None = None,
     say: Callable[[str], None] = print,
 ) -> list[Result]:
     """Run the named lessons (all, if none), and leave each one's notebook and HTML in `out`.
 
     Everything that can be checked is checked before the first lesson starts. A failure does not
-    stop the later lessons.
+    stop the later lessons. `out` also gets junit.xml and summary.json. `python` is another
+    interpreter for the kernel.
     """
     paths = list(dict.fromkeys(map(_find, names))) or lessons()
     if len({path.name for path in paths}) < len(paths):
@@ -88,6 +85,8 @@ def run(
     assigned = parameters.assign(values or {}, notebooks)
     for path, notebook in zip(paths, notebooks, strict=True):
         _check_cells(path, notebook)
+        if solutions:
+            exercises.solve(notebook)
         _check_target(out / path.name, path, notebook, overwrite)
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -95,14 +94,20 @@ def run(
     except OSError as error:
         raise CompanionError(f"Cannot write to {out}: {error.strerror}.") from None
 
-    results = []
+    kernel = type("Kernel", (_ThisPython,), {"python": str(python or sys.executable)})
+    done: list[Result] = []
+    for name in ("junit.xml", "summary.json"):  # an interrupted run must not leave an older verdict
+        (out / name).unlink(missing_ok=True)
     for number, (path, notebook, chosen) in enumerate(zip(paths, notebooks, assigned, strict=True)):
         say(f"Running {path.stem} ({number + 1} of {len(paths)})")
-        results.append(result := _execute(notebook, out / path.name, chosen))
+        done.append(result := _execute(notebook, out / path.name, chosen, kernel))
         say(str(result))
-        if result.failure:
-            say(f"{result.failure}\nThe partial notebook is {result.notebook}")
-    return results
+        if result.kind:
+            say(
+                f"{result.failure}\n{KINDS[result.kind]}\nThe partial notebook is {result.notebook}"
+            )
+    results.write(done, out, dict(values or {}))
+    return done
 
 
 def _find(name: str) -> Path:
@@ -152,7 +157,7 @@ def _check_target(target: Path, source: Path, notebook: NotebookNode, overwrite:
         )
 
 
-def _execute(notebook: NotebookNode, target: Path, values: dict[str, Any]) -> Result:
+def _execute(notebook: NotebookNode, target: Path, values: dict[str, Any], kernel: type) -> Result:
     for cell in _code_cells(notebook):  # outputs from an older run must not pass for this one's
         cell.outputs, cell.execution_count = [], None
     notebook.metadata.setdefault("kernelspec", {"name": "python3", "display_name": "Python 3"})
@@ -172,7 +177,7 @@ def _execute(notebook: NotebookNode, target: Path, values: dict[str, Any]) -> Re
                     language="python",
                     cwd=work,
                     progress_bar={"desc": target.stem, "disable": None, "leave": False},
-                    kernel_manager_class=_ThisPython,
+                    kernel_manager_class=kernel,
                     extra_arguments=["--log-level=CRITICAL"],
                 )
         except papermill.PapermillExecutionError:
@@ -183,8 +188,18 @@ def _execute(notebook: NotebookNode, target: Path, values: dict[str, Any]) -> Re
             seconds = time.perf_counter() - began
             executed = _load(partial)
             failure = _first_failure(executed, problem)
+            outputs = [output for cell in _code_cells(executed) for output in cell.outputs]
             pages.write(executed, target)
-    return Result(target, seconds, peak.megabytes, failure and f"{target.stem}, {failure}")
+    if failure is None:
+        kind = None
+    else:
+        errors = (output.ename for output in outputs if output.output_type == "error")
+        kind = _KIND_OF_ERROR.get(next(errors, ""), "error")
+    recorded = (output.get("metadata", {}).get("results", {}) for output in outputs)
+    figures = {name: value for found in recorded for name, value in found.items()}
+    return Result(
+        target, seconds, peak.megabytes, failure and f"{target.stem}, {failure}", kind, figures
+    )
 
 
 def _first_failure(notebook: NotebookNode, problem: str | None) -> str | None:

@@ -120,7 +120,8 @@ class NanGuard(TrainerCallback):
                     self.batch = part.inputs
                     return (
                         f"{who}It first appears in {place}, on batch {number} of the step's "
-                        f"{len(parts)}, which the guard's `batch` holds.{self._opening(part.inputs)}"
+                        f"{len(parts)}, which the guard's `batch` holds."
+                        + self._opening(part.inputs)
                     )
         return None
 

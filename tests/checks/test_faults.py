@@ -269,6 +269,46 @@ def the_end_token_is_truncated(run):
     return never_taught_to_stop
 
 
+@case("eos-not-learned", says="cut off at")
+def a_chat_is_cut_in_its_answer(run):
+    turns = ([1, *run.encode(p["prompt"]), 2, *run.encode(p["answer"] * 2), 2] for p in run.pairs)
+    rows = sorted(turns, key=len)
+    run.train_dataset = [{"input_ids": row[: len(rows[3])]} for row in rows]
+    return lambda run: sum(row["input_ids"][-1] != 2 for row in run.train_dataset) > 24
+
+
+@case("padding-in-loss", says="pad tokens")
+def rows_padded_beforehand_with_no_mask(run):
+    run.train_dataset = [
+        {"input_ids": (row["input_ids"] + [0] * 48)[:48]} for row in run.train_dataset
+    ]
+    return lambda run: (first_batch(run)["labels"] == 0).any()
+
+
+def drop_the_odd_row(run):
+    del run.train_dataset[30]
+
+
+def classify(run, odd, usual):
+    run.train_dataset = [{**row, "labels": usual} for row in run.train_dataset]
+    run.train_dataset[30]["labels"], run.data_collator, run.args.max_steps = odd, None, 12
+
+
+CLASSIFIER = {"auto": AutoModelForSequenceClassification, "by_hand": drop_the_odd_row}
+
+
+@case("token-out-of-range", "bert", says="has the label 2", **CLASSIFIER)
+def one_label_past_the_classes(run):
+    classify(run, 2, 1)
+    return crashes
+
+
+@case("non-finite", "bert", says="labels holds NaN", num_labels=1, **CLASSIFIER)
+def one_missing_target(run):
+    classify(run, math.nan, 0.5)
+    return ends_with_nan
+
+
 @case("stop-token-mismatch", "qwen2", says="<|end|>")
 def answers_end_with_a_chat_marker(run):
     run.train_dataset = run.answers(end=[3, *run.encode("\n")])

@@ -32,7 +32,7 @@ def test_a_sound_run_is_not_changed(new_run):
 
 
 class Spoils(torch.nn.Module):
-    """Goes wrong on one token: in the forward pass, or with a square root of zero in the backward."""
+    """Goes wrong on one token: going forward, or going back through a square root of zero."""
 
     def __init__(self, inner, seen, backward):
         super().__init__()

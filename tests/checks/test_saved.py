@@ -128,15 +128,12 @@ def test_an_adapter_from_a_resized_model(saved):
 
 def test_an_adapter_that_loads_as_nothing(saved):
     saved.lora(init_lora_weights=False, target_modules=["q_proj"])
-    saved.lora(init_lora_weights=False, target_modules=["q_proj"], base_model_name_or_path="base")
+    saved.lora(init_lora_weights=False, target_modules=["q_proj"])
     saved.model.save_pretrained("adapter")
-    edit(
-        saved.folder / "adapter/adapter_config.json",
-        lambda s: s.update(base_model_name_or_path="base"),
-    )
     loaded = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("base"), "adapter")
     assert not torch.allclose(loaded(IDS).logits, saved.model(IDS).logits)
-    assert "called twice" in only("adapter-reload-fails", companion.check("adapter")).fix
+    assert "called twice" in only("adapter-reload-fails", companion.check("adapter")).message
+    only("adapter-reload-fails", companion.preflight(saved.trainer()))
 
 
 def test_a_model_and_a_tokenizer_that_do_not_fit(saved):
@@ -175,7 +172,8 @@ def test_a_pickle_is_not_opened(saved):
 SCRIPT = """
 import os, sys
 assert "torch" not in sys.modules  # a script may still choose its GPU
-from transformers import *
+from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
+from transformers import Trainer, TrainingArguments
 from sibling import rows
 
 def main():
@@ -191,10 +189,7 @@ def main():
 
 if __name__ == "__main__":
     main()
-""".replace(
-    "*",
-    "AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling, Trainer, TrainingArguments",
-)
+"""
 
 
 def test_a_script_is_checked_in_place_of_training(saved, cli):

@@ -1,4 +1,4 @@
-"""Set-ups that are unusual but right. Each trains, and preflight finds nothing and skips nothing."""
+"""Set-ups that are unusual but right. Each trains, and preflight finds nothing in it."""
 
 import math
 
@@ -101,7 +101,13 @@ def packed_text_with_separators(run):
     pack(run, [2, 1])
 
 
-@sound("gpt2")
+@sound()
+def packed_text_whose_separator_is_the_pad(run):
+    run.tokenizer.pad_token = run.tokenizer.eos_token
+    pack(run, [2])
+
+
+@sound("gpt2", unchecked=["taken for packed text"])
 def packed_text_with_no_end_token(run):
     pack(run, [])
 
@@ -194,6 +200,18 @@ def a_loss_that_masks_the_padding_itself(run):
     run.data_collator = lambda rows: {**(batch := pad(rows)), "labels": batch["input_ids"]}
 
 
+class Distils(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        output = model(**inputs, num_items_in_batch=num_items_in_batch)
+        flatness = output.logits.log_softmax(dim=-1)[inputs["attention_mask"] == 1].mean()
+        return output.loss - 0.1 * flatness
+
+
+@sound(unchecked=["what the loss scores"])
+def a_loss_with_a_second_term(run):
+    run.trainer_class = Distils
+
+
 class Home(torch.nn.Module):
     """No part of this comes from transformers, and its labels are shifted in the data."""
 
@@ -233,7 +251,7 @@ def a_torch_data_set_of_tensors(run):
     run.train_dataset = torch.utils.data.Subset(rows, range(40))
 
 
-@sound(unchecked=["the rest of the stream"])
+@sound()
 def a_stream(run):
     run.to_arrow()
     run.train_dataset = run.train_dataset.to_iterable_dataset().shuffle(seed=0, buffer_size=8)

@@ -166,6 +166,12 @@ def test_a_stream_that_was_not_read_is_not_passed(new_run):
     assert "readable only once" in companion.preflight(run.trainer()).unchecked[0]
 
 
+def test_rows_beyond_the_sample_are_not_passed(new_run):
+    run = new_run()
+    an_endless_shuffled_stream(run)
+    assert "the rest of the stream" in companion.preflight(run.trainer()).unchecked[0]
+
+
 def test_a_probe_that_crashes_is_unchecked_and_the_rest_goes_on(new_run):
     class NoOptimizer(Trainer):
         def create_optimizer(self, model=None):

@@ -1,0 +1,113 @@
+"""The exercises on models, adapters and Trainer: lessons 02, 04, 05 and 07."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from peft import LoraConfig, PrefixTuningConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from companion.course.exercises import Mistake, compare
+
+
+def _tiny(kind: str, **options: Any) -> Any:
+    sizes = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 8}
+    config = AutoConfig.for_model(kind, **sizes, bos_token_id=0, eos_token_id=0, **options)
+    with torch.random.fork_rng(devices=[]):
+        return AutoModelForCausalLM.from_config(config)
+
+
+def rows_needed(answer: Callable) -> None:
+    for rows, ids, right, usual in (
+        (100, [100, 101], 102, {"Ids count from 0, so id 101 needs 102 rows.": 101}),
+        (
+            128,
+            [100, 101],
+            128,
+            {
+                "These ids already have spare rows. The two that you add would go unused.": 130,
+                "That shrinks a matrix that has spare rows. Never go below its size.": 102,
+            },
+        ),
+        (101, [100, 101, 102], 103, {"One of these ids fits in a spare row.": 104}),
+    ):
+        compare(answer(rows, ids), right, usual, f"{rows} rows and the ids {ids}")
+
+
+def rows_to_train(answer: Callable) -> None:
+    for kind, tied in ("gpt_neox", False), ("gpt2", True):
+        model = _tiny(kind, **({} if tied else {"intermediate_size": 32}))
+        result = answer(model, [62, 63])
+        if not isinstance(result, dict):
+            raise Mistake("Return a dict. A bare list trains only the input side.")
+        named = {
+            name: module
+            for name in result
+            for path, module in model.named_modules()
+            if f".{path}".endswith(f".{name}")
+        }
+        if unknown := result.keys() - named.keys():
+            raise Mistake(
+                f"A {kind} model has no layer {min(unknown)!r}. Ask the model for its names."
+            )
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        if embedding not in named.values():
+            raise Mistake("The input embedding is missing, so the tags could not be read.")
+        if not tied and head not in named.values():
+            raise Mistake(f"This {kind} model is untied, and its head's rows would stay frozen.")
+        if tied and len(result) > 1:
+            raise Mistake("This model is tied. Name the embedding alone; PEFT follows the tie.")
+        if any(list(ids) != [62, 63] for ids in result.values()):
+            raise Mistake("Each name should map to the list of new ids.")
+
+
+def prefix_size(answer: Callable) -> None:
+    model = _tiny("falcon", new_decoder_architecture=True, num_kv_heads=2)
+    config = PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5)
+    with torch.random.fork_rng(devices=[]):
+        right, _ = get_peft_model(model, config).get_nb_trainable_parameters()
+    usual = {
+        "That gives every head its own keys. Heads share them: count the key heads.": right * 4,
+        "That is the keys alone. Each key has a value of the same size.": right // 2,
+        "That is one layer's share. Every layer has its own keys and values.": right // 3,
+        "That counts every head, and no values. Count the key heads, twice.": right * 2,
+    }
+    given = "5 virtual tokens, 3 layers, 8 heads, 2 key heads and a hidden size of 32"
+    compare(answer(5, 3, 8, 2, 32), right, usual, given)
+
+
+def kept_columns(answer: Callable) -> None:
+    class Wrapper(torch.nn.Module):
+        def forward(self, input_ids: Any, weights: Any = None, **kwargs: Any) -> None:
+            """It would pass attention_mask and labels on, if they ever arrived."""
+
+    columns = ["text", "input_ids", "attention_mask", "labels", "label", "weights"]
+    usual = {
+        "**kwargs would accept them all, but Trainer goes by the names alone.": {*columns},
+        "Nearly. Trainer always spares two names, for classifiers.": {"input_ids", "weights"},
+        "Trainer has no list of usual columns. It reads this model's forward.": {*columns[1:5]},
+        "Not even labels is spared, unless forward names it.": {*columns[3:], "input_ids"},
+    }
+    given = f"forward(input_ids, weights, **kwargs) and the columns {columns}"
+    compare(answer(Wrapper(), columns), {"input_ids", "label", "weights"}, usual, given)
+
+
+def idle_weights(answer: Callable) -> None:
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(4, 4) for name in ("a", "b", "unused")})
+    model = get_peft_model(model, LoraConfig(target_modules=list(model))).base_model.model
+    names = {name for name, weight in model.named_parameters() if weight.requires_grad}
+    left_out, unused = ({name for name in names if name.startswith(s)} for s in ("b.", "unused."))
+    optimizer = torch.optim.AdamW([model.get_parameter(name) for name in sorted(names - left_out)])
+    model["b"](model["a"](torch.ones(4))).sum().backward()
+    right = left_out | unused
+    usual = {
+        "Layer b has a gradient, but the optimizer does not hold it.": unused,
+        "The optimizer holds the unused layer, but it got no gradient.": left_out,
+        "LoRA's A matrix starts with a gradient of zero, and trains all the same. Look for None.": (
+            right | {name for name in names if "lora_A" in name}
+        ),
+        "The frozen weights are meant to stand still. Leave them out.": (
+            right | {name for name, _ in model.named_parameters()} - names
+        ),
+    }
+    compare(answer(model, optimizer), right, usual, "three LoRA layers: a, b and unused")

@@ -1,0 +1,58 @@
+"""Run the lessons as Colab would: each alone, in a kernel that lacks this package.
+
+    python scripts/colab.py ENVIRONMENT [LESSON ...]
+
+ENVIRONMENT is a virtual environment made from colab.txt. Each lesson's set-up cell has to install
+the package there from the last commit, and must replace nothing that was already installed.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from address import ROOT, rewritten
+
+from companion.course import runner
+
+
+def pip(python: Path, *arguments: str) -> str:
+    return subprocess.check_output([python, "-m", "pip", "--quiet", *arguments], text=True)
+
+
+def installed(python: Path) -> dict[str, str]:
+    listing = subprocess.check_output(
+        [python, "-m", "pip", "list", "--format=json"], cwd=python.parent
+    )
+    return {package["name"]: package["version"] for package in json.loads(listing)}
+
+
+def main(environment: str, *chosen: str) -> int:
+    python = Path(environment).absolute() / "bin" / "python"
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
+    stock, failed = installed(python), 0
+    if "finetune-clinic" in stock:
+        sys.exit(f"{environment} already has the package. Remove the folder, and build it again.")
+    for path, text in rewritten(ROOT, ROOT.resolve().as_uri(), commit).items():
+        if path.suffix != ".ipynb" or (chosen and path.name[:2] not in chosen):
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            (alone := Path(folder, path.name)).write_text(text, encoding="utf-8")
+            out = ROOT / "build" / "colab-lessons" / path.name[:2]
+            try:
+                (result,) = runner.run(
+                    [str(alone)], out, overwrite=True, solutions=True, python=python
+                )
+            finally:
+                now = installed(python)
+                if added := now.keys() - stock.keys():
+                    pip(python, "uninstall", "--yes", *added)
+        if replaced := [name for name in stock if now.get(name) != stock[name]]:
+            sys.exit(f"The set-up cell replaced {replaced}, which on Colab can force a restart.")
+        failed += result.failure is not None
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
