@@ -1,10 +1,14 @@
 # Every target sets up what it needs, in .venv. Choose the interpreter with PYTHON=python3.12.
 PYTHON ?= python3
+COLAB_PYTHON ?= python3.13
+JOBS ?= 2
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 READY := .venv/.ready
+# Two tests with a thread each finish sooner than one test with two.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --maxschedchunk 1
 
-.PHONY: help setup course lab test quick lint notebooks budgets
+.PHONY: help setup course lab test quick lint notebooks budgets site address colab newest
 
 help:  ## list the targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -20,10 +24,10 @@ lab: $(READY)  ## open the lessons in JupyterLab
 
 test: lint  ## ruff, mypy, the unit tests and every notebook
 	$(BIN)/companion fetch
-	$(BIN)/pytest
+	$(PYTEST)
 
 quick: lint  ## the same without the notebooks and the packaging tests
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: $(READY)  ## ruff and mypy
 	$(BIN)/ruff check .
@@ -39,6 +43,30 @@ notebooks: $(READY)  ## refresh the committed outputs (LESSONS="01 03" for some)
 budgets: $(READY)  ## check each lesson's time and memory against its budget
 	$(BIN)/python benchmarks/lesson_budgets.py
 
+site: $(READY)  ## build the course as a site; read build/site/index.html
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/site
+
+address:  ## write the repository's address into lessons and badges (URL=..., BRANCH=...)
+	$(PYTHON) scripts/address.py $(if $(URL),"$$URL" $(if $(BRANCH),"$$BRANCH"))
+
+colab: $(READY) build/colab/.ready  ## run the last commit's lessons on Colab's library versions
+	$(BIN)/companion fetch
+	$(BIN)/python scripts/colab.py build/colab $(LESSONS)
+
+newest:  ## run the lessons and preflight's tests on the newest release of every library
+	rm -rf build/newest
+	$(PYTHON) -m venv build/newest
+	build/newest/bin/python -m pip install --quiet --editable '.[course,dev]'
+	build/newest/bin/companion fetch
+	build/newest/bin/companion run $(LESSONS) --solutions --out build/newest-lessons --overwrite; \
+		lessons=$$?; build/newest/bin/pytest tests/checks tests/training && exit $$lessons
+
+build/colab/.ready: scripts/colab.txt
+	rm -rf build/colab
+	$(COLAB_PYTHON) -m venv build/colab
+	build/colab/bin/python -m pip install --quiet --requirement scripts/colab.txt
+	touch $@
+
 # Linux's default torch brings gigabytes of CUDA. Without a GPU, take the CPU build: from pip if
 # its index has one, and otherwise through uv, which knows where PyTorch publishes it.
 $(READY): pyproject.toml constraints.txt
@@ -50,5 +78,5 @@ $(READY): pyproject.toml constraints.txt
 		$(PIP) "$$(grep '^torch==' constraints.txt)+cpu" 2>/dev/null || { $(PIP) uv && \
 		$(BIN)/uv pip install --python $(BIN)/python --torch-backend cpu -c constraints.txt torch; }; \
 	fi
-	$(PIP) --editable '.[course,dev]'
+	$(PIP) --editable '.[course,site,dev]'
 	touch $@

@@ -69,7 +69,8 @@ def fit_outputs_only(
     with frozen(model) as fixed:
         rows = Rows(fixed, Plan(vocabulary, vocabulary, kept, spellings, start, start))
         rows.inputs, rows.outputs = fixed.inputs[common], fixed.outputs[common]
-        states, columns = cache_states(rows, stream, steps * STATES_PER_STEP, lambda _: None)
+        states, places = cache_states(rows, stream, steps * STATES_PER_STEP, lambda _: None)
+        columns = readout.labels(rows, stream, places)
         count = fitting_steps(steps)
         fitted = readout.fit(rows, rows.outputs, states, columns, count, stream.generator, int)
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())

@@ -73,3 +73,14 @@ def cli():
 
 def pytest_collection_finish():
     gc.freeze()  # every Trainer run collects garbage, which is slow among the libraries' objects
+
+
+def pytest_collection_modifyitems(items):
+    """The lessons go first, so that parallel workers end together."""
+    items.sort(key=lambda item: item.originalname != "test_the_lesson_runs_with_its_solutions")
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.stats.get("passed", [])
+    for line in sorted(value for report in reports for _, value in report.user_properties):
+        terminalreporter.write_line(line)

@@ -7,7 +7,7 @@ import re
 import nbformat
 import pytest
 
-from companion.course import data, falcon
+from companion.course import data, exercises, falcon
 from companion.course.paths import lessons
 
 each_lesson = pytest.mark.parametrize("path", lessons(), ids=lambda path: path.name[:2])
@@ -20,7 +20,7 @@ def code_cells(path):
 @each_lesson
 def test_the_shape_of_a_lesson(path):
     setup, parameters, *rest = code_cells(path)
-    assert setup.source == code_cells(lessons()[0])[0].source
+    assert setup.source == code_cells(lessons()[0])[0].source and not setup.outputs
     assert parameters.metadata.tags == ["parameters"]
     names = [node.targets[0].id for node in ast.parse(parameters.source).body]
     body = "\n".join(cell.source for cell in rest)
@@ -44,13 +44,14 @@ def test_committed_outputs_are_whole_and_clean(path):
 
 
 @pytest.fixture
-def run(cli, tmp_path, capsys):
+def run(cli, tmp_path, record_property):
     def run(name, **values):
         options = [word for item in values.items() for word in ("-p", *item)]
-        result = cli("run", name, "--out", tmp_path / "out", *options)
+        result = cli("run", name, "--solutions", "--out", tmp_path / "out", *options)
         assert result.returncode == 0, result.stdout + result.stderr
-        with capsys.disabled():  # the runner's line of time and memory belongs in the log
-            print("\n" + result.stdout.splitlines()[1], end=" ")
+        record_property("cost", result.stdout.splitlines()[1])
+        (summary,) = json.loads((tmp_path / "out" / "summary.json").read_text())["lessons"]
+        assert summary["results"]
         (executed,) = (tmp_path / "out").glob("*.ipynb")
         return json.dumps([cell.outputs for cell in code_cells(executed)])
 
@@ -59,8 +60,10 @@ def run(cli, tmp_path, capsys):
 
 @pytest.mark.slow
 @each_lesson
-def test_the_lesson_runs(path, run):
-    assert "image/png" in run(path.name[:2])
+def test_the_lesson_runs_with_its_solutions(path, run):
+    outputs = run(path.name[:2])
+    assert "image/png" in outputs and "not attempted" not in outputs
+    assert outputs.count(": Correct.") == len(exercises.solutions(nbformat.read(path, 4)))
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The package works away from its checkout, and the files that install it agree."""
 
+import json
 import re
 import shutil
 import socket
@@ -14,6 +15,7 @@ from pathlib import Path
 import pytest
 
 import companion
+from companion.course import runner
 from companion.course.paths import lessons
 
 ROOT = Path(__file__).parents[1]
@@ -48,38 +50,53 @@ def test_the_environment_files_agree_with_each_other_and_the_pins():
     assert set(pins) <= set((ROOT / "constraints.txt").read_text().split())
 
 
-@pytest.fixture(params=["wheel", "git"])
-def installed(request, tmp_path):
-    """The `companion` command of a new environment, which borrows only the dependencies."""
+@pytest.fixture
+def source(tmp_path):
     source = tmp_path / "source"
     source.mkdir()
     for name in ("companion", "notebooks", "data"):
         shutil.copytree(ROOT / name, source / name)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, source)
-    if request.param == "wheel":
-        call(sys.executable, "-m", "build", "--outdir", tmp_path, source)
-        (requirement,) = tmp_path.glob("*.whl")
-    else:
-        if not shutil.which("git"):
-            pytest.skip("git is not installed")
-        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        for step in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
-            call("git", *step, cwd=source)
-        requirement = f"git+{source.as_uri()}"
+    return source
+
+
+@pytest.fixture
+def python(tmp_path):
+    """That of a new environment, which borrows the dependencies and lacks the package."""
     venv.create(tmp_path / "env")
     (site,) = (tmp_path / "env").glob("lib/*/site-packages")
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "finetune_clinic" not in entry.name:
+            (site / entry.name).symlink_to(entry)
     (tmp_path / "env" / "share").symlink_to(Path(sys.prefix, "share"))  # Jupyter's data files
-    python = tmp_path / "env" / "bin" / "python"
-    call(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", requirement, cwd=site)
-    shutil.rmtree(source)
-    assert str(site) in call(python, "-c", "import companion; print(companion)", cwd=tmp_path)
-    return python.with_name("companion")
+    return tmp_path / "env" / "bin" / "python"
 
 
 @pytest.mark.slow
-def test_run_and_lab_work_outside_the_checkout(installed, tmp_path):
+def test_a_lone_notebook_installs_the_package_from_git(source, python, tmp_path):
+    if not shutil.which("git"):
+        pytest.skip("git is not installed")
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for step in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+        call("git", *step, cwd=source)
+    address = json.dumps(f'REPOSITORY = "{source.as_uri()}"\n')
+    text = re.sub(r'"REPOSITORY = .*"', lambda _: address, lessons()[0].read_text())
+    (tmp_path / "alone.ipynb").write_text(text)
+    assert "finetune-clinic" not in call(python, "-m", "pip", "list", cwd=tmp_path)
+    (result,) = runner.run([str(tmp_path / "alone.ipynb")], tmp_path / "out", python=python)
+    assert result.failure is None
+    assert "finetune-clinic" in call(python, "-m", "pip", "list", cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_run_and_lab_work_from_a_wheel(source, python, tmp_path):
+    call(sys.executable, "-m", "build", "--outdir", tmp_path, source)
+    call(python, "-m", "pip", "install", "--no-deps", *tmp_path.glob("*.whl"), cwd=tmp_path)
+    shutil.rmtree(source)
+    where = call(python, "-c", "import companion; print(companion)", cwd=tmp_path)
+    assert str(tmp_path / "env") in where
+    installed = python.with_name("companion")
     assert "2 passed, 0 failed" in call(installed, "run", "00", "01", cwd=tmp_path)
     assert (tmp_path / "build/course/01_train_a_llama_tokenizer.html").is_file()
 

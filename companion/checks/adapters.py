@@ -1,36 +1,45 @@
 """Faults in how a PEFT adapter is set up."""
 
 import difflib
+from typing import Any
 
+import transformers
 from peft import PeftModel, get_peft_model_state_dict
-from transformers.models.auto import modeling_auto as auto
 
 from companion.checks import fixes, origin
 from companion.checks.anatomy import Anatomy
 from companion.checks.report import Log, plural, some
 
-_TASKS = {
-    "CAUSAL_LM": auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    "SEQ_2_SEQ_LM": auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
-    "SEQ_CLS": auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
-    "TOKEN_CLS": auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
-    "QUESTION_ANS": auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES,
+TASKS = {
+    "CAUSAL_LM": transformers.AutoModelForCausalLM,
+    "SEQ_2_SEQ_LM": transformers.AutoModelForSeq2SeqLM,
+    "SEQ_CLS": transformers.AutoModelForSequenceClassification,
+    "TOKEN_CLS": transformers.AutoModelForTokenClassification,
+    "QUESTION_ANS": transformers.AutoModelForQuestionAnswering,
 }
 TWICE = "Its weights are saved under names that no base model has, and loading skips them silently."
 ONCE = "# Load the base model again, call get_peft_model on it once, and train that."
 
 
+def task_of(config: Any) -> str | None:
+    return getattr(config.task_type, "value", config.task_type)
+
+
+def trained_tokens(config: Any) -> set[int]:
+    """The ids in `trainable_token_indices`, which is a list, or a dict of lists."""
+    chosen = getattr(config, "trainable_token_indices", None) or []
+    return set().union(*chosen.values()) if isinstance(chosen, dict) else set(chosen)
+
+
 def task_type(anatomy: Anatomy, log: Log) -> None:
     config, core = anatomy.peft.active_peft_config, anatomy.core
-    kinds = [kind.__name__ for kind in type(core).__mro__]
-    fitting = [
-        task for task, classes in _TASKS.items() if any(k in classes.values() for k in kinds)
-    ]
+    classes = {task: auto._model_mapping.get(type(core.config), ()) for task, auto in TASKS.items()}
+    fitting = [task for task, kind in classes.items() if isinstance(core, kind)]
     fitting = ["CAUSAL_LM"] if anatomy.causal and not fitting else fitting
-    given = getattr(config.task_type, "value", config.task_type)
+    given = task_of(config)
     if not fitting or given in fitting:
         return
-    seen = f"The adapter's task_type is {given}, but a {kinds[0]} needs {fitting[0]}."
+    seen = f"The adapter's task_type is {given}, but a {type(core).__name__} needs {fitting[0]}."
     harm = ""
     if anatomy.head is None:
         head = set(core.parameters()) - set(core.base_model.parameters())

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from companion.checks import fixes, origin
+from companion.checks import adapters, fixes, origin
 from companion.checks.anatomy import Anatomy, table
 from companion.checks.lines import Line
 from companion.checks.report import Log, some
@@ -116,16 +116,12 @@ class Rows:
                 "# This kind of adapter cannot train a token's row. Avoid the token, or use LoRA:\n"
                 f"model = companion.add_lora(model.get_base_model(), new_token_ids={tokens})"
             )
-        already = config.trainable_token_indices or []
-        already = (
-            [i for ids in already.values() for i in ids] if isinstance(already, dict) else already
-        )
         layers = [anatomy.embedding]
         if anatomy.head is not None and not is_tied(anatomy):
             layers.append(anatomy.head)
         names = [name for name, module in anatomy.core.named_modules() if module in layers]
         return fixes.rewrap(
-            f"ids = {_literal(sorted({*tokens, *already}))}",
+            f"ids = {_literal(sorted({*tokens, *adapters.trained_tokens(config)}))}",
             "config.trainable_token_indices = {" + ", ".join(f'"{n}": ids' for n in names) + "}",
         )
 

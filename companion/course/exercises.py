@@ -29,7 +29,8 @@ def check(answer: Callable[..., Any], *, must_pass: bool = False) -> None:
 def mark(answer: Callable[..., Any]) -> str:
     name = getattr(answer, "__name__", "")
     modules = (import_module(f"companion.course.marking.{area}") for area in _AREAS)
-    marker = next((getattr(module, name) for module in modules if hasattr(module, name)), None)
+    found = ((module.__name__, getattr(module, name, None)) for module in modules)
+    marker = next((f for home, f in found if getattr(f, "__module__", None) == home), None)
     if marker is None:
         raise CompanionError(f"No exercise is called {name!r}. Keep the name that the stub had.")
 

@@ -30,7 +30,7 @@ _ENGLISH_HELD_OUT = 6
 
 
 class Run:
-    """One adaptation. The tokenizer's files go into `folder` first, and the model follows."""
+    """One adaptation: the model, and what it is to learn from."""
 
     def __init__(self, corpus: Corpus, column: str | None, seed: int, progress: bool) -> None:
         self.corpus, self._seed, self._progress = corpus, seed, progress

@@ -18,6 +18,7 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
+from companion.embeddings.grow import backend_of
 from companion.errors import CompanionError
 
 ModelSource: TypeAlias = str | Path | PreTrainedModel
@@ -51,11 +52,7 @@ def load_tokenizer(source: TokenizerSource) -> PreTrainedTokenizerFast:
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             if len(tokenizer) <= len(tokenizer.all_special_ids):  # it made an empty one instead
                 raise CompanionError("it has no tokenizer files.")
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise CompanionError(
-            "Expected a tokenizer backed by the `tokenizers` library, as AutoTokenizer returns, "
-            f"but got a {type(tokenizer).__name__}."
-        )
+    backend_of(tokenizer)
     return tokenizer
 
 

@@ -30,7 +30,8 @@ def fill(rows: Rows, stream: Stream, english: Sequence[str], steps: int, advance
     """
     anchor = Stream(rows.plan.new, english, seed=0)
     rows.inputs = initialise.input_rows(rows)
-    anchor_states, anchor_columns = cache_states(rows, anchor, _FIRST_STATES, lambda _: None)
+    anchor_states, places = cache_states(rows, anchor, _FIRST_STATES, lambda _: None)
+    anchor_columns = readout.labels(rows, anchor, places)
     anchor_columns[:, 1:] = anchor_columns[:, :1]  # too little text to have alternatives
     states = cache_states(rows, stream, _FIRST_STATES, lambda _: None)[0].plus(anchor_states)
     geometry = initialise.Geometry(states.hidden)
@@ -51,7 +52,8 @@ def fill(rows: Rows, stream: Stream, english: Sequence[str], steps: int, advance
 
         # The outputs are fitted to the states that the new inputs give, as they will be in use.
         wanted = min(steps * STATES_PER_STEP, _MOST_CACHED // rows.outputs.shape[1])
-        states, columns = cache_states(rows, stream, wanted, lambda share: advance(0.3 * share))
+        states, places = cache_states(rows, stream, wanted, lambda share: advance(0.3 * share))
+        columns = readout.labels(rows, stream, places)
         states, columns = states.plus(anchor_states), torch.cat([columns, anchor_columns])
         count = fitting_steps(steps)
         rows.outputs = readout.fit(
@@ -68,7 +70,7 @@ def fill(rows: Rows, stream: Stream, english: Sequence[str], steps: int, advance
 
 
 def cache_states(rows: Rows, stream: Stream, count: int, advance: Advance) -> tuple[States, Tensor]:
-    """About `count` final hidden states from the stream, and their labels."""
+    """About `count` final hidden states from the stream, and their places in it."""
     chunks = stream.chunks(count, min(_CHUNK, rows.model.positions))
     hidden = rows.outputs.new_empty(chunks.numel(), rows.outputs.shape[1])
     states, done = States(hidden, hidden.new_empty(len(hidden))), 0
@@ -77,7 +79,7 @@ def cache_states(rows: Rows, stream: Stream, count: int, advance: Advance) -> tu
             whole[done : done + len(part)] = part
         done += batch.numel()
         advance(len(batch) / len(chunks))
-    return states, readout.labels(rows, stream, chunks.flatten())
+    return states, chunks.flatten()
 
 
 def fitting_steps(steps: int) -> int:

@@ -49,6 +49,13 @@ class Frozen:
         """What the head reads, scaled so that a state times an output row is a logit."""
         return self._input_of(self._head, rows) * self.logit_scale
 
+    def logits(self, states: Tensor, ids: Tensor | slice = slice(None)) -> Tensor:
+        """The scores of these tokens, from `final_states`."""
+        # A chosen few are worth widening. The whole matrix, in half precision, is not.
+        rows = self.outputs[ids] if isinstance(ids, slice) else self.outputs[ids].float()
+        scores = (states.to(rows) @ rows.T).float()
+        return scores if self.bias is None else scores + self.bias[ids] * self.logit_scale
+
     def _input_of(self, module: nn.Module, rows: Tensor) -> Tensor:
         seen = []
 

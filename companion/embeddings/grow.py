@@ -31,7 +31,7 @@ def add_tokens(
     for token in wanted:
         if not isinstance(token, str) or not token:
             raise CompanionError(f"Every token must be a non-empty string, but one is {token!r}.")
-    backend = _backend(tokenizer)
+    backend = backend_of(tokenizer)
     known = tokenizer.get_vocab()
     rows = row_count(model)
     rowless = [token for token in dict.fromkeys(wanted) if known.get(token, rows) >= rows]
@@ -61,7 +61,7 @@ def row_count(model: PreTrainedModel) -> int:
     return int(model.get_input_embeddings().weight.shape[0])
 
 
-def _backend(tokenizer: PreTrainedTokenizerFast) -> Tokenizer:
+def backend_of(tokenizer: PreTrainedTokenizerFast) -> Tokenizer:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise CompanionError(
             f"Expected a tokenizer backed by the `tokenizers` library, as AutoTokenizer returns, "

@@ -74,9 +74,7 @@ def score(
             hidden = model.final_states(model.inputs[inputs])[0]
             # A few positions at a time, or their logits would be the run's largest tensor.
             for part, wanted in zip(hidden.split(128), targets.split(128), strict=True):
-                logits = (part.to(model.outputs) @ model.outputs.T).float()
-                if model.bias is not None:
-                    logits += model.bias * model.logit_scale
+                logits = model.logits(part)
                 nats += torch.nn.functional.cross_entropy(logits, wanted, reduction="sum").item()
     return tokens, nats / math.log(2) / size(texts)
 

@@ -69,12 +69,8 @@ class Rows:
         return States(hidden, self.kept_mass(hidden))
 
     def kept_mass(self, hidden: Tensor) -> Tensor:
-        model, sums = self.model, []
-        for part in self._sources[self.columns == 0].split(4096):
-            logits = hidden @ model.outputs[part].float().T
-            if model.bias is not None:
-                logits += model.bias[part] * model.logit_scale
-            sums.append(logits.logsumexp(dim=1))
+        parts = self._sources[self.columns == 0].split(4096)
+        sums = [self.model.logits(hidden, part).logsumexp(dim=1) for part in parts]
         return torch.stack(sums).logsumexp(dim=0)
 
     def log_probabilities(self, states: States, outputs: Tensor) -> Tensor:

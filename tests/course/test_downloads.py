@@ -103,3 +103,35 @@ def test_a_model_that_cannot_be_had_is_one_message(server, cli, tmp_path):
     assert "Could not download the model HuggingFaceTB/SmolLM2-135M" in result.stderr
     assert "Traceback" not in result.stderr
     assert not list(tmp_path.rglob("*.safetensors"))
+
+
+OFFLINE = """
+from companion.course import data, environment, lesson
+lesson.setup()
+from transformers import AutoModelForCausalLM, AutoTokenizer
+print(environment.advice(), flush=True)
+for name in ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"):
+    AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name)
+data.texts("portuguese", 3)
+"""
+
+
+@pytest.mark.slow
+def test_a_copied_cache_serves_a_machine_with_no_network(server, cli, tmp_path):
+    def offline(cache):
+        url, _, stall = server
+        stall.set()  # as bad Wi-Fi does
+        settings = {"HF_ENDPOINT": url, "PIP_NO_INDEX": "1", "HF_HOME": str(tmp_path / "home")}
+        settings = os.environ | settings | {"COMPANION_CACHE": str(tmp_path / cache)}
+        command = [sys.executable, "-c", OFFLINE]
+        return subprocess.run(command, env=settings, capture_output=True, text=True, timeout=300)
+
+    assert cli("fetch", "--to", tmp_path / "stick").returncode == 0
+    assert not [path for path in (tmp_path / "stick").rglob("*") if path.is_symlink()]
+    assert "--overwrite" in cli("fetch", "--to", tmp_path / "stick").stderr
+    (tmp_path / "stick").rename(tmp_path / "my copy")
+    result = offline("my copy")
+    assert result.returncode == 0 and "Everything is cached" in result.stdout, result.stderr
+
+    result = offline("empty")
+    assert result.returncode == 1 and "  distilbert/distilgpt2\n" in result.stdout

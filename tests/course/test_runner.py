@@ -1,4 +1,6 @@
+import json
 import re
+from xml.etree import ElementTree
 
 import nbformat
 import pytest
@@ -81,6 +83,30 @@ def test_later_lessons_run_after_a_failure_and_children_count(cli, tmp_path):
     assert result.stdout.endswith("1 passed, 1 failed\n")
     bad, good = (int(n.replace(",", "")) for n in re.findall(r"s +([\d,]+) MB", result.stdout))
     assert good - bad > 350
+
+
+def test_junit_and_the_summary_tell_a_mended_fault_from_a_broken_fix(tmp_path):
+    opening = "from companion.course import lesson; lesson.record(score=0.5, odd=float('nan'))"
+    sources = {
+        "mended": (opening, "with lesson.expect_error(IndexError, ''): pass"),
+        "broken": ("assert 0, '<b>\\x00'",),
+        "crashed": ("1 / 0",),
+        "sound": ("pass",),
+    }
+    paths = [notebook(tmp_path, *cells, name=name) for name, cells in sources.items()]
+    runner.run(paths, tmp_path / "out", {"steps": "2"}, say=(said := []).append)
+    assert "no longer happens" in said[2] and "A fix stopped working" in said[5]
+
+    summary = json.loads((tmp_path / "out/summary.json").read_text())
+    kinds = [lesson["failure"] and lesson["failure"]["kind"] for lesson in summary["lessons"]]
+    assert kinds == ["fault-gone", "fix-broken", "error", None]
+    assert summary["lessons"][0]["results"] == {"score": 0.5, "odd": None}
+    assert summary["parameters"] == {"steps": "2"} and summary["versions"]["torch"].startswith("2.")
+    assert all(lesson["seconds"] > 0 and lesson["megabytes"] > 0 for lesson in summary["lessons"])
+
+    (suite,) = ElementTree.parse(tmp_path / "out/junit.xml").getroot()
+    assert [suite.get(name) for name in ("tests", "failures", "errors")] == ["4", "2", "1"]
+    assert "<b>?" in suite.find("testcase[@name='broken']/failure").text
 
 
 def test_an_edited_notebook_is_not_overwritten(tmp_path):
