@@ -2,6 +2,7 @@
 
 import functools
 import math
+import traceback
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,6 +117,8 @@ class Steps:
             with watching(self.anatomy, see):
                 outcome.loss = self.take()
         except Exception as error:
+            # The frames hold activations, and in torch 2.11 a checkpoint's hooks, still in force.
+            traceback.clear_frames(error.__traceback__)
             outcome.error = error
             return outcome
         weights = self.trainer.model.named_parameters()

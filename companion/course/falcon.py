@@ -26,6 +26,7 @@ from companion.course import data
 from companion.course.lesson import StatusLine
 from companion.course.paths import DATA, cache_dir
 from companion.folders import whole_folder
+from companion.training.adapters import declare_key_heads as declare_key_heads
 from companion.training.padding import IGNORED, PositionCollator
 
 FIELDS = ("city", "day", "time", "guests", "food")

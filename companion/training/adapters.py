@@ -47,12 +47,21 @@ def add_prefix(model: PreTrainedModel, num_virtual_tokens: int = 8, **options: A
     if model.config.model_type == "mpt":
         settings["num_attention_heads"] = model.config.n_heads  # PEFT does not know this name
         model.register_forward_pre_hook(_refuse_gaps, with_kwargs=True)
+    declare_key_heads(model)
     config = PrefixTuningConfig(**settings | options)
     if _checkpoints(model):
         getattr(model, "activation_checkpointing_disable", model.gradient_checkpointing_disable)()
     tuned = get_peft_model(model, config)
     tuned.register_forward_pre_hook(_refuse_checkpointing)
     return tuned
+
+
+def declare_key_heads(model: PreTrainedModel) -> None:
+    """In transformers 5.15, Falcon's config lacks the name under which PEFT looks for them."""
+    config = model.config
+    if config.model_type == "falcon" and not hasattr(config, "num_key_value_heads"):
+        one = config.multi_query and not config.new_decoder_architecture
+        config.num_key_value_heads = 1 if one else config.num_attention_heads  # as it caches them
 
 
 def _check_bare(model: PreTrainedModel) -> None:

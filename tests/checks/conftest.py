@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import companion
 from companion.course import data
+from companion.training.adapters import declare_key_heads
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 WIDE = {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8}
@@ -96,6 +97,7 @@ class Run:
         )
 
     def prefix(self):
+        declare_key_heads(self.model)
         config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
         self.model = peft.get_peft_model(self.model, config)
 

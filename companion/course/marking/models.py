@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from peft import LoraConfig, PrefixTuningConfig, get_peft_model
+from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from companion.course.exercises import Mistake, compare
+from companion.training.adapters import add_prefix
 
 
 def _tiny(kind: str, **options: Any) -> Any:
@@ -62,10 +63,9 @@ def rows_to_train(answer: Callable) -> None:
 
 
 def prefix_size(answer: Callable) -> None:
-    model = _tiny("falcon", new_decoder_architecture=True, num_kv_heads=2)
-    config = PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5)
+    model = _tiny("llama", intermediate_size=32, num_key_value_heads=2)
     with torch.random.fork_rng(devices=[]):
-        right, _ = get_peft_model(model, config).get_nb_trainable_parameters()
+        right, _ = add_prefix(model, 5).get_nb_trainable_parameters()
     usual = {
         "That gives every head its own keys. Heads share them: count the key heads.": right * 4,
         "That is the keys alone. Each key has a value of the same size.": right // 2,
