@@ -30,7 +30,7 @@ def lost_characters(answer: Callable) -> None:
 
 
 def best_merge(answer: Callable) -> None:
-    counts = {"banana": 4, "de": 7, "sol": 1, "sob": 1, "som": 1, "ano": 1}
+    counts = {"banana": 4, "de": 7, "sol": 1, "sob": 1, "som": 1, "sou": 1, "ano": 1}
     usual = {
         "Each distinct word counts once there. Weigh its pairs by its count.": ("s", "o"),
         "A pair can occur twice in one word, as in 'banana'. Count both.": ("d", "e"),
