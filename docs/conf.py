@@ -12,6 +12,7 @@ include_patterns = ["README.md", "CONTRIBUTING.md", "docs/*.md", "data/*.md", "n
 html_theme = "furo"
 html_show_copyright = html_copy_source = False
 nb_execution_mode = "off"
+nb_render_text_lexer = "none"  # a broken model can write anything, an escape character included
 myst_heading_anchors = 3
 default_role = "code"
 autodoc_typehints = "none"

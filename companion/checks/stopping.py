@@ -109,10 +109,14 @@ def _came_with_end(line: Line, ends: list[int]) -> bool:
 
 def _are_examples(trainer: Any, feed: Feed, sample: list[Line], ends: list[int]) -> bool:
     """Rows of one length are blocks of running text, unless something shows them to be examples."""
-    distinct = {line.text.tobytes() for line in sample}
-    if len(distinct) > 3 and len({line.text[0] for line in sample}) == 1:  # they open alike
+    joined = [np.isin(line.text[1:-1], ends).any() for line in sample]
+    # Examples open alike. So do blocks that each get a start token, but only some of those hold the
+    # end of a text, and their second tokens differ.
+    width = 2 if any(joined) and not all(joined) else 1
+    openings = {line.text[:width].tobytes() for line in sample}
+    if len(openings) == 1 and len({line.text.tobytes() for line in sample}) > 3:
         return True
-    if any(np.isin(line.text[1:-1], ends).any() for line in sample):
+    if any(joined):
         return False
     return (
         any(map(_masks_prompt, sample))

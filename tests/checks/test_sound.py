@@ -89,9 +89,9 @@ def new_tokens_with_lora_on_both_ends(run):
     run.lora(target_modules=["embed_tokens", "lm_head", "q_proj"])
 
 
-def pack(run, separator):
+def pack(run, separator, opening=()):
     stream = [i for text in run.texts for i in [*run.encode(text), *separator]]
-    blocks = [stream[start : start + 16] for start in range(0, len(stream) - 16, 16)]
+    blocks = [[*opening, *stream[start : start + 16]] for start in range(0, len(stream) - 16, 16)]
     run.train_dataset = [{"input_ids": block, "labels": block} for block in blocks]
     run.data_collator = transformers.default_data_collator
 
@@ -99,6 +99,11 @@ def pack(run, separator):
 @sound()
 def packed_text_with_separators(run):
     pack(run, [2, 1])
+
+
+@sound()
+def packed_text_with_a_start_token_on_each_block(run):
+    pack(run, [2], opening=[1])
 
 
 @sound()
