@@ -10,6 +10,7 @@ extensions = ["myst_nb", "sphinx.ext.autodoc"]
 root_doc = "README"
 include_patterns = ["README.md", "CONTRIBUTING.md", "docs/*.md", "data/*.md", "notebooks/*.ipynb"]
 html_theme = "furo"
+html_static_path = html_css_files = ["site.css"]
 html_show_copyright = html_copy_source = False
 nb_execution_mode = "off"
 nb_render_text_lexer = "none"  # a broken model can write anything, an escape character included

@@ -1,5 +1,6 @@
 """Load a saved model or adapter as its next user would, and say what goes wrong on the way."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,20 @@ from companion.checks.report import Log, describe, plural, some
 SAVE_AGAIN = "# Save it again with save_pretrained, into an empty folder."
 _OTHER_BASE = "# Set base_model_name_or_path in adapter_config.json to the model you trained on."
 _CLASSIFIERS = ".score.weight", ".classifier.weight", ".classifier.out_proj.weight"
+_SETTINGS = "config", "generation_config", "tokenizer_config", "adapter_config"
+
+
+def settings_parse(folder: Path, log: Log) -> bool:
+    """People edit these by hand, and transformers skips a bad generation config in silence."""
+    for name in _SETTINGS:
+        if (file := folder / f"{name}.json").is_file():
+            try:
+                json.loads(file.read_text(encoding="utf-8"))  # as strict as transformers is
+            except ValueError as error:
+                fix = f"{SAVE_AGAIN}\n# Or correct {file.name}, and save it as UTF-8 with no BOM."
+                log.add("load-fails", f"{file.name} is not valid JSON: {error}", fix)
+                return False
+    return True
 
 
 def model(folder: Path, log: Log) -> Any:

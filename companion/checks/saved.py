@@ -20,6 +20,8 @@ def check_folder(folder: Path, log: Log) -> None:
         inner = sorted({file.parent.name for file in folder.glob("*/*config.json")})
         hint = f" Did you mean one of the folders in it: {some(inner)}?" if inner else ""
         raise CompanionError(f"{folder} holds no tokenizer, model or adapter.{hint}")
+    if not loading.settings_parse(folder, log):
+        return log.skip("The rest of the folder", "its settings cannot be read.")
 
     tokenizer = None
     if has_tokenizer:

@@ -163,6 +163,23 @@ def test_a_file_cut_short(saved, name):
     assert not companion.check("again").findings
 
 
+@pytest.mark.parametrize(
+    ("ending", "encoding", "cause"),
+    [(",\n}", "utf-8", "column"), ("}", "utf-8-sig", "BOM"), ("}", "utf-16", "can't decode")],
+)
+def test_a_hand_edit_that_transformers_ignores(saved, ending, encoding, cause):
+    def stops():
+        return AutoModelForCausalLM.from_pretrained("base").generation_config.eos_token_id
+
+    file, start = saved.folder / "base/generation_config.json", '{"eos_token_id": [2, 7]'
+    file.write_text(start + ending, encoding=encoding)
+    assert stops() == 2
+    message = only("load-fails", companion.check("base")).message
+    assert file.name in message and cause in message
+    file.write_text(start + "\n}", encoding="utf-8", newline="\r\n")
+    assert stops() == [2, 7] and not companion.check("base").findings
+
+
 def test_a_pickle_is_not_opened(saved):
     (saved.folder / "base/model.safetensors").rename("base/pytorch_model.bin")
     report = companion.check("base")
