@@ -80,7 +80,8 @@ def test_a_lone_notebook_installs_the_package_from_git(source, python, tmp_path)
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for step in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
         call("git", *step, cwd=source)
-    address = json.dumps(f'REPOSITORY = "{source.as_uri()}"\n')
+    url = source.as_uri().replace("//", "//localhost", 1)  # Python 3.11's own pip wants a host
+    address = json.dumps(f'REPOSITORY = "{url}"\n')
     text = re.sub(r'"REPOSITORY = .*"', lambda _: address, lessons()[0].read_text())
     (tmp_path / "alone.ipynb").write_text(text)
     assert "finetune-clinic" not in call(python, "-m", "pip", "list", cwd=tmp_path)

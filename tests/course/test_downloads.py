@@ -73,6 +73,8 @@ def server():
             else:
                 self.send_error(403)
 
+        do_HEAD = do_GET
+
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as httpd:
         threading.Thread(target=httpd.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{httpd.server_port}", asked, stall
