@@ -1,6 +1,7 @@
 """What the lessons need besides the helpers: data, figures, a small Falcon, and the runner.
 
-These modules serve the notebooks. They are not part of the package's public interface.
+These modules serve the notebooks. A name that a released notebook uses must keep working, because
+learners run their own copies against newer packages. The other names may change.
 """
 
 import warnings

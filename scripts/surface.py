@@ -1,0 +1,98 @@
+"""Describe the public interface as JSON, for tests/test_releases.py to hold later versions to.
+
+Usage: python scripts/surface.py > tests/releases/VERSION/surface.json
+"""
+
+import ast
+import dataclasses
+import importlib
+import inspect
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import click
+import nbformat
+
+import companion
+from companion.checks.codes import CODES
+from companion.checks.report import Finding, Report
+from companion.cli import main
+from companion.course import parameters
+from companion.course.paths import lessons
+from companion.course.scoring import Reply
+from companion.embeddings.report import Adapted, Change
+from companion.tokenizer.count import Summary
+
+
+def arguments(name: str) -> list[str] | None:
+    """The arguments of a dotted name, as a signature writes them. None if it has no signature."""
+    module, _, attribute = name.rpartition(".")
+    value = getattr(importlib.import_module(module), attribute)
+    if not inspect.isfunction(value.__init__ if inspect.isclass(value) else value):
+        return None
+    found = inspect.signature(value).parameters.values()
+    return [
+        ("keyword " if p.kind is p.KEYWORD_ONLY else "") + str(p.replace(annotation=p.empty))
+        for p in found
+    ]
+
+
+def course_names(notebook: nbformat.NotebookNode) -> Iterator[str]:
+    """Each `companion.course.MODULE.NAME` that the notebook's code uses."""
+    code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
+    nodes = list(ast.walk(ast.parse(code)))
+    modules = {
+        alias.asname or alias.name: f"companion.course.{alias.name}"
+        for node in nodes
+        if isinstance(node, ast.ImportFrom) and node.module == "companion.course"
+        for alias in node.names
+    }
+    for node in nodes:
+        match node:
+            case ast.Attribute(ast.Name(module), name) if module in modules:
+                yield f"{modules[module]}.{name}"
+
+
+def command_line(command: click.Command) -> dict[str, Any]:
+    """The positional arguments in order, and each flag with how many values it takes."""
+    options = [p for p in command.params if isinstance(p, click.Option)]
+    return {
+        "arguments": [f"{p.name} x{p.nargs}" for p in command.params if p not in options],
+        "flags": {flag: 0 if p.is_flag else p.nargs for p in options for flag in p.opts},
+        "required": [p.opts[0] for p in options if p.required],
+    }
+
+
+def attributes(result: Any) -> list[str]:
+    fields = dataclasses.fields(result) if dataclasses.is_dataclass(result) else ()
+    return sorted({f.name for f in fields} | {n for n in vars(result) if not n.startswith("_")})
+
+
+def surface() -> dict[str, Any]:
+    notebooks = {path.name: nbformat.read(path, 4) for path in lessons()}
+    names = [f"companion.{name}" for name in companion.__all__]
+    names += sorted({name for notebook in notebooks.values() for name in course_names(notebook)})
+    results = Adapted, Change, Finding, Reply, Report, Summary
+    return {
+        "names": {name: arguments(name) for name in names},
+        "results": {result.__name__: attributes(result) for result in results},
+        "commands": {name: command_line(command) for name, command in main.commands.items()},
+        "codes": sorted(CODES),
+        "parameters": {
+            name: {key: type(value).__name__ for key, value in parameters.declared(book).items()}
+            for name, book in notebooks.items()
+        },
+        "exercises": sorted(
+            node.name
+            for notebook in notebooks.values()
+            for cell in notebook.cells
+            if "exercise" in cell.metadata.get("tags", [])
+            for node in ast.parse(cell.source).body
+            if isinstance(node, ast.FunctionDef)
+        ),
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(surface(), indent=1))
