@@ -27,6 +27,7 @@ test: lint  ## ruff, mypy, the unit tests and every notebook
 	$(PYTEST)
 
 quick: lint  ## the same without the notebooks and the packaging tests
+	$(BIN)/companion fetch
 	$(PYTEST) -m "not slow"
 
 lint: $(READY)  ## ruff and mypy

@@ -1,5 +1,6 @@
 """The `companion` command. It only parses arguments; each command imports its work when called."""
 
+import errno
 import io
 import signal
 import sys
@@ -11,11 +12,16 @@ import click
 
 import companion
 from companion.embeddings import DEFAULT_STEPS
-from companion.errors import CompanionError, UsageError
+from companion.errors import CompanionError, UsageError, printable
 
+_OVERWRITE = "Replace this command's own files in the output, and no others."
 _COURSE_MODULES = {
     "jupyter_client", "nbclient", "nbconvert", "nbformat", "papermill", "platformdirs", "jupyterlab"
 }  # fmt: skip
+
+
+def _say(text: object) -> None:
+    click.echo(printable(text))
 
 
 class _Commands(click.Group):
@@ -32,6 +38,13 @@ class _Commands(click.Group):
             raise click.UsageError(str(error)) from None
         except CompanionError as error:
             raise click.ClickException(str(error)) from None
+        except BrokenPipeError:
+            raise  # click ends quietly when the output is piped to a command such as head
+        except OSError as error:
+            place = f" ({error.filename})" if error.filename else ""
+            advice = " Free some space, or set TMPDIR to a folder on another disk."
+            message = f"{error.strerror or error}{place}.{advice * (error.errno == errno.ENOSPC)}"
+            raise click.ClickException(printable(message)) from None
         except KeyboardInterrupt:
             raise click.ClickException(
                 "Interrupted. Nothing is left half-written; run the command again."
@@ -53,18 +66,16 @@ def main() -> None:
 
 @main.command()
 @click.option("--to", type=Path, metavar="DIR", help="Also copy it all to a folder to hand round.")
-@click.option("--overwrite", is_flag=True, help="Replace DIR if it exists.")
+@click.option("--overwrite", is_flag=True, help="Replace the course's files in DIR, and no others.")
 def fetch(to: Path | None, overwrite: bool) -> None:
     """Download every model and data set, for offline use."""
     from companion.course.downloads import export, fetch_all
 
-    fetch_all(click.echo)
-    click.echo("Everything is cached.")
+    fetch_all(_say)
+    _say("Everything is cached.")
     if to:
         export(to, overwrite=overwrite)
-        click.echo(
-            f"Copied to {to}. To use it, set COMPANION_CACHE to that folder or a copy of it."
-        )
+        _say(f"Copied to {to}. To use it, set COMPANION_CACHE to that folder or a copy of it.")
 
 
 @main.command(context_settings={"ignore_unknown_options": True})
@@ -81,9 +92,9 @@ def lab(arguments: tuple[str, ...]) -> None:
     from companion.course.lab import open_lab
 
     if arguments and not arguments[0].startswith("-"):
-        open_lab(Path(arguments[0]), arguments[1:], click.echo)
+        open_lab(Path(arguments[0]), arguments[1:], _say)
     else:
-        open_lab(None, arguments, click.echo)
+        open_lab(None, arguments, _say)
 
 
 @main.command()
@@ -110,16 +121,16 @@ def run(
     """
     from companion.course import runner
 
-    results = runner.run(lessons, out, dict(parameter), say=click.echo, **options)
+    results = runner.run(lessons, out, dict(parameter), say=_say, **options)
     failed = sum(result.failure is not None for result in results)
-    click.echo(f"\nThe pages are in {out}\n{len(results) - failed} passed, {failed} failed")
+    _say(f"\nThe pages are in {out}\n{len(results) - failed} passed, {failed} failed")
     sys.exit(1 if failed else 0)
 
 
 def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
     """What every command that reads a corpus takes."""
     for option in (
-        click.option("--overwrite", is_flag=True, help="Replace the output if it exists."),
+        click.option("--overwrite", is_flag=True, help=_OVERWRITE),
         click.option("--encoding", help="For files in a legacy encoding, such as cp1252."),
         click.option("--column", metavar="NAME", help="The text column, if it is not obvious."),
         click.argument("sources", nargs=-1, required=True, type=Path, metavar="SOURCE..."),
@@ -150,10 +161,11 @@ def _corpus_options(command: Callable[..., None]) -> Callable[..., None]:
 def train_tokenizer(sources: tuple[Path, ...], **options: Any) -> None:
     """Train a Llama tokenizer on a corpus of any size.
 
-    A SOURCE is a text, CSV, JSON or Parquet file (compressed or not), a folder, a glob, a hub data
-    set as hf:OWNER/NAME[:CONFIG[:SPLIT]], or a table from count-words.
+    A SOURCE holds text or conversations. It is a text, CSV or JSON file (compressed or not), a
+    Parquet, Arrow or Excel file, a folder, a glob, a hub data set as
+    hf:OWNER/NAME[:CONFIG[:SPLIT]], or a table from count-words.
     """
-    click.echo(companion.train_tokenizer(sources, **options))
+    _say(companion.train_tokenizer(sources, **options))
 
 
 @main.command()
@@ -161,16 +173,16 @@ def train_tokenizer(sources: tuple[Path, ...], **options: Any) -> None:
 @click.option("--out", required=True, metavar="FILE.parquet", help="The table to write.")
 def count_words(sources: tuple[Path, ...], **options: Any) -> None:
     """Count the words of one shard, for train-tokenizer to merge with others."""
-    click.echo(companion.count_words(sources, **options))
+    _say(companion.count_words(sources, **options))
 
 
 @main.command()
 @click.argument("model_file")
 @click.option("--out", required=True, metavar="DIR", help="The folder to write.")
-@click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
+@click.option("--overwrite", is_flag=True, help=_OVERWRITE)
 def convert_tokenizer(**options: Any) -> None:
     """Turn a tokenizer.model into a folder that transformers reads too."""
-    click.echo(f"Wrote and verified {companion.convert_tokenizer(**options)}")
+    _say(f"Wrote and verified {companion.convert_tokenizer(**options)}")
 
 
 def _adaptation_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -199,7 +211,7 @@ def extend(model: str, sources: tuple[Path, ...], **options: Any) -> None:
 
     MODEL is a folder or a name on the hub. A SOURCE is as for train-tokenizer.
     """
-    click.echo(companion.extend(model, sources, **options))
+    _say(companion.extend(model, sources, **options))
 
 
 @main.command()
@@ -211,7 +223,7 @@ def transplant(model: str, tokenizer: str, sources: tuple[Path, ...], **options:
 
     MODEL and TOKENIZER are folders or names on the hub. A SOURCE is as for train-tokenizer.
     """
-    click.echo(companion.transplant(model, tokenizer, sources, **options))
+    _say(companion.transplant(model, tokenizer, sources, **options))
 
 
 @main.command()
@@ -225,5 +237,5 @@ def check(target: str, arguments: tuple[str, ...], as_json: bool) -> None:
     exit code is 1 if a finding is an error.
     """
     report = companion.check(target, arguments=arguments)
-    click.echo(report.to_json() if as_json else report)
+    click.echo(report.to_json() if as_json else printable(report))
     sys.exit(0 if report.ok else 1)

@@ -3,6 +3,9 @@
 import ctypes
 import gc
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 def free_memory() -> None:
@@ -15,3 +18,20 @@ def trim() -> None:
     """The second half of `free_memory`, which is quick enough to call inside a loop."""
     if sys.platform == "linux":
         getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # only glibc has it
+
+
+@contextmanager
+def trimming() -> Iterator[None]:
+    """Call `trim` a few times a second, while native code that frees much memory is running."""
+    done = threading.Event()
+
+    def keep_trimming() -> None:
+        while not done.wait(0.3):
+            trim()
+
+    (thread := threading.Thread(target=keep_trimming, daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from companion.checks.report import Log, Report, from_json
+from companion.checks.script import OWN_LOOP
 from companion.errors import CompanionError, UsageError
+from companion.folders import user_path
 
 
 def check(target: Any, tokenizer: Any = None, *, arguments: Sequence[str] = ()) -> Report:
     """Check a saved folder, a training script, a model (with its `tokenizer`) or a tokenizer.
 
     A script is run with `arguments`, in a process of its own, up to `trainer.train()`. The report
-    is then that of `preflight`, and the rest of the script does not run.
+    is then that of `preflight`, and the rest of the script does not run. A script with a training
+    loop of its own is stopped before its first optimizer step, with an error.
     """
-    path = Path(target).expanduser() if isinstance(target, str | Path) else None
+    path = user_path(target) if isinstance(target, str | Path) else None
     if path and not path.exists():
         raise UsageError(f"There is no folder or script named {target}.")
     if path and path.is_file():
@@ -62,6 +65,13 @@ def _script(script: Path, arguments: Sequence[str]) -> Report:
         status = subprocess.run([*command, *arguments], stdout=2).returncode
         if out.is_file():
             return from_json(out.read_bytes())
+        if (note := out.with_name(OWN_LOOP)).is_file():
+            raise CompanionError(
+                f"{script} trains with a loop of its own, so it was stopped before its first "
+                f"optimizer step ({note.read_text(encoding='utf-8')}), and nothing was checked. "
+                "Only a run on a transformers Trainer can be rehearsed. To check the model and the "
+                "tokenizer, call companion.check(model, tokenizer) in the script."
+            )
     how = f"exited with {status} before calling" if status else "ended without calling"
     raise CompanionError(
         f"{script} {how} train() on a transformers Trainer, so nothing was checked."

@@ -9,6 +9,7 @@ import importlib.util
 import os
 import runpy
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -17,34 +18,52 @@ from typing import Any, NoReturn
 
 from companion.checks.report import Log, Report, describe, raised_at
 
+OWN_LOOP = "own-loop.txt"  # written beside the report, in its place
+
 
 class _Interceptor:
-    """Replaces `Trainer.train` as soon as the script imports it."""
+    """Takes over `Trainer.train` and every optimizer's step, as soon as the script imports them."""
 
-    def __init__(self, out: Path) -> None:
-        self.out = out
+    def __init__(self, out: Path, script: str) -> None:
+        self.out, self.script = out, script
+        self.patches = {"transformers.trainer": self.patch_trainer, "torch.optim": self.patch_optim}
 
     def find_spec(self, name: str, *_: Sequence[str] | ModuleType | None) -> ModuleSpec | None:
-        if name != "transformers.trainer":
+        if not (patch := self.patches.pop(name, None)):
             return None
-        sys.meta_path.remove(self)
         spec: Any = importlib.util.find_spec(name)
         execute = spec.loader.exec_module
 
-        def execute_and_replace(module: ModuleType) -> None:
+        def execute_and_patch(module: ModuleType) -> None:
             execute(module)
-            module.Trainer.train = lambda trainer, *_, **__: self.rehearse(trainer)
+            patch(module)
 
-        spec.loader.exec_module = execute_and_replace
+        spec.loader.exec_module = execute_and_patch
         return spec
+
+    def patch_trainer(self, module: Any) -> None:
+        module.Trainer.train = lambda trainer, *_, **__: self.rehearse(trainer)
+
+    def patch_optim(self, _: Any) -> None:
+        sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(self.before_step)
 
     def rehearse(self, trainer: Any) -> NoReturn:
         from companion.checks.trainer import preflight
 
         self.finish(preflight(trainer))
 
+    def before_step(self, *_: object) -> None:
+        """Stop a loop of the script's own. Our helpers, such as `extend`, may take their steps."""
+        stack = list(traceback.walk_stack(sys._getframe()))
+        if not any(f.f_globals.get("__name__", "").startswith("companion.") for f, _ in stack):
+            lines = (f"line {n}" for frame, n in stack if frame.f_code.co_filename == self.script)
+            self.exit_with(self.out.with_name(OWN_LOOP), next(lines, "in another file"))
+
     def finish(self, report: Report) -> NoReturn:
-        self.out.write_text(report.to_json(), encoding="utf-8")
+        self.exit_with(self.out, report.to_json())
+
+    def exit_with(self, file: Path, text: str) -> NoReturn:
+        file.write_text(text, encoding="utf-8")
         sys.stdout.flush()
         sys.stderr.flush()
         # An exception would run the script's `finally`, which may save over a trained model.
@@ -52,7 +71,7 @@ class _Interceptor:
 
 
 def main(out: str, script: str, *arguments: str) -> None:
-    interceptor = _Interceptor(Path(out))
+    interceptor = _Interceptor(Path(out), script)
     sys.meta_path.insert(0, interceptor)
     sys.argv, sys.path[0] = [script, *arguments], str(Path(script).resolve().parent)
     try:

@@ -14,9 +14,11 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from companion.course.paths import DATA, cache_dir, choose_model_cache
 from companion.errors import CompanionError
-from companion.folders import whole_folder
+from companion.folders import user_path, whole_folder
 
 MANIFEST = json.loads((DATA / "manifest.json").read_text(encoding="utf-8"))
 _MODEL_FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
@@ -42,9 +44,32 @@ def has_file(name: str) -> bool:
 
 
 def has_model(model_id: str) -> bool:
+    files = _cached_files(model_id)
+    return files.keys() >= set(_MODEL_FILES) and not any(map(is_damaged, files.values()))
+
+
+def damaged_files(model_id: str) -> list[str]:
+    return [name for name, path in _cached_files(model_id).items() if is_damaged(path)]
+
+
+def is_damaged(path: Path) -> bool:
+    """Whether one of a model's files is empty or cut short. The weights' values are not read."""
+    try:
+        if path.suffix == ".safetensors":
+            with safe_open(path, "numpy"):  # compares the file's size with its header
+                return False
+        if path.suffix == ".json":
+            json.loads(path.read_bytes())
+        return not path.stat().st_size
+    except (OSError, ValueError, SafetensorError):
+        return True
+
+
+def _cached_files(model_id: str) -> dict[str, Path]:
     from huggingface_hub import try_to_load_from_cache
 
-    return all(isinstance(try_to_load_from_cache(model_id, name), str) for name in _MODEL_FILES)
+    found = {n: try_to_load_from_cache(model_id, n) for n in _MODEL_FILES + _OPTIONAL_FILES}
+    return {name: Path(path) for name, path in found.items() if isinstance(path, str)}
 
 
 def fetch_model(model_id: str) -> None:
@@ -53,12 +78,16 @@ def fetch_model(model_id: str) -> None:
 
     reason = "some of its files did not arrive"
     try:
+        if damaged := damaged_files(model_id):
+            snapshot_download(model_id, allow_patterns=damaged, force_download=True)
         snapshot_download(model_id, allow_patterns=_MODEL_FILES + _OPTIONAL_FILES)
     except Exception as error:  # the hub client passes on its HTTP library's errors
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
     if not has_model(model_id):
+        damaged = damaged_files(model_id)
+        again = f", whose cached {damaged[0]} is damaged" if damaged else ""
         raise CompanionError(
-            f"Could not download the model {model_id}: {reason}.\n"
+            f"Could not download the model {model_id}{again}: {reason}.\n"
             "Check the connection and run `companion fetch` again; finished files are kept."
         )
 
@@ -76,24 +105,24 @@ def fetch_all(say: Callable[[str], None]) -> None:
 
 def export(folder: Path, *, overwrite: bool) -> None:
     """Copy all that was fetched into one folder with no links, which a USB stick cannot hold."""
-    from huggingface_hub import constants, try_to_load_from_cache
+    from huggingface_hub import constants
 
     hub = Path(constants.HF_HUB_CACHE)
-    if any(cache.resolve().is_relative_to(folder.resolve()) for cache in (cache_dir(), hub)):
+    if user_path(folder).resolve() in (cache_dir().resolve(), hub.resolve().parent):
         raise CompanionError(f"{folder} holds the cache itself. Choose another folder.")
-    with whole_folder(folder, overwrite=overwrite) as scratch:
-        files = {data_file(name): scratch / name for name in MANIFEST["files"]}
-        for model_id in MANIFEST["models"]:
-            snapshot = Path(str(try_to_load_from_cache(model_id, "config.json"))).parent
-            wanted = [snapshot / name for name in _MODEL_FILES + _OPTIONAL_FILES]
-            for file in filter(Path.is_file, [*wanted, snapshot.parents[1] / "refs" / "main"]):
-                files[file] = scratch / "hub" / file.relative_to(hub)
-        try:
-            for source, target in files.items():
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, target)
-        except OSError as error:
-            raise CompanionError(f"Cannot write to {folder}: {error.strerror}.") from None
+    files = {data_file(name): name for name in MANIFEST["files"]}
+    own = list(files.values())
+    for model_id in MANIFEST["models"]:
+        cached = _cached_files(model_id)
+        repository = cached["config.json"].parents[2]
+        for file in filter(Path.is_file, [*cached.values(), repository / "refs" / "main"]):
+            files[file] = Path("hub", file.relative_to(hub))
+        own.append(f"hub/{repository.name}/refs/main")
+        own += [f"hub/{repository.name}/snapshots/*/{name}" for name in cached]
+    with whole_folder(folder, own, overwrite=overwrite) as scratch:
+        for source, name in files.items():
+            (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, scratch / name)
 
 
 def _extract(wheel: str) -> None:

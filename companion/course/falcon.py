@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from peft import PeftModel
 from tokenizers import ByteLevelBPETokenizer
 from torch.overrides import TorchFunctionMode
@@ -23,9 +24,10 @@ from transformers import (
 
 from companion.corpus import Row
 from companion.course import data
+from companion.course.downloads import is_damaged
 from companion.course.lesson import StatusLine
 from companion.course.paths import DATA, cache_dir
-from companion.folders import whole_folder
+from companion.folders import MODEL_FILES, whole_folder
 from companion.training.adapters import declare_key_heads as declare_key_heads
 from companion.training.padding import IGNORED, PositionCollator
 
@@ -37,6 +39,7 @@ LAYOUTS: dict[str, dict[str, Any]] = {
 }
 _END = "<|endoftext|>"
 _PRETRAINING_RECORDS = 2000
+_SAVED = "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"
 
 
 def untrained(layout: str = "7b", **overrides: Any) -> FalconForCausalLM:
@@ -57,11 +60,18 @@ def pretrained(steps: int = 400, seed: int = 0) -> str:
     # A change to the recipe or its data must not be answered from an older cache.
     recipe = Path(__file__).read_bytes() + (DATA / "booking_records.jsonl").read_bytes()
     folder = cache_dir() / f"falcon-{hashlib.sha256(recipe).hexdigest()[:8]}-{steps}-{seed}"
-    if not (folder / "model.safetensors").is_file():
-        with whole_folder(folder, overwrite=True) as scratch, torch.random.fork_rng():
-            torch.manual_seed(seed)
-            for part in _pretrain(steps, random.Random(seed)):
-                part.save_pretrained(scratch)
+
+    def is_whole() -> bool:
+        return not any(is_damaged(folder / name) for name in _SAVED)
+
+    if not is_whole():
+        # A lesson that starts meanwhile waits here, and then finds the work done.
+        with FileLock(folder.with_suffix(".lock")), torch.random.fork_rng():
+            if not is_whole():
+                with whole_folder(folder, MODEL_FILES, overwrite=True) as scratch:
+                    torch.manual_seed(seed)
+                    for part in _pretrain(steps, random.Random(seed)):
+                        part.save_pretrained(scratch)
     return str(folder)
 
 
@@ -86,10 +96,11 @@ def raw_prefix_keys(model: PeftModel, batch_size: int) -> torch.Tensor:
 
 def _pretrain(steps: int, rng: random.Random) -> tuple[FalconForCausalLM, PreTrainedTokenizerFast]:
     records = data.records()[:_PRETRAINING_RECORDS]
+    questions = data.questions("boolq", 6000)[2000:]  # the lesson gets the first ones
     articles = [
         f"{' '.join(row['passage'].split()[:40])}\nQuestion: {row['question']}?"
         f"\n<verdict> {row['answer']}"
-        for row in data.questions("boolq", 6000)[2000:]  # the first rows are left for the lesson
+        for row in questions
     ]
     tokenizer = _train_tokenizer([f"{record['text']}\nAnswer:" for record in records] + articles)
     collate = PositionCollator(tokenizer)

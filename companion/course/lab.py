@@ -8,6 +8,7 @@ from pathlib import Path
 
 from companion.course.paths import IN_CHECKOUT, NOTEBOOKS, lessons
 from companion.errors import CompanionError
+from companion.folders import user_path
 
 
 def copy_lessons(folder: Path, say: Callable[[str], None]) -> None:
@@ -28,7 +29,7 @@ def copy_lessons(folder: Path, say: Callable[[str], None]) -> None:
 
 def open_lab(folder: Path | None, options: Sequence[str], say: Callable[[str], None]) -> None:
     """Become JupyterLab, so that Ctrl-C and the exit code are its own."""
-    folder = folder or (NOTEBOOKS if IN_CHECKOUT else Path("finetune-clinic-lessons"))
+    folder = user_path(folder or (NOTEBOOKS if IN_CHECKOUT else "finetune-clinic-lessons"))
     copy_lessons(folder, say)
     say(f"The lessons are in {folder}")
     # Containers run as root, where Jupyter refuses to start without this.

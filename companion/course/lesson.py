@@ -16,6 +16,7 @@ import transformers
 from IPython.display import display
 from transformers import Trainer, TrainerCallback
 
+from companion.course.downloads import MANIFEST, damaged_files
 from companion.course.host import go_offline_unless_the_hub_answers
 from companion.course.paths import choose_model_cache
 from companion.heap import free_memory as free_memory
@@ -28,6 +29,9 @@ def setup() -> None:
     """Seed every random generator and hide progress bars. Warnings that matter still show."""
     choose_model_cache()
     go_offline_unless_the_hub_answers()
+    for model_id in MANIFEST["models"]:
+        if damaged := damaged_files(model_id):
+            print(f"The cached {damaged[0]} of {model_id} is damaged. Run `companion fetch`.")
     transformers.set_seed(0)
     transformers.logging.disable_progress_bar()
     huggingface_hub.utils.disable_progress_bars()

@@ -1,4 +1,4 @@
-"""Turn an executed notebook into a tidy .ipynb and an HTML page."""
+"""Read a notebook, and turn an executed one into a tidy .ipynb and an HTML page."""
 
 import re
 from pathlib import Path
@@ -6,6 +6,9 @@ from pathlib import Path
 import nbformat
 from nbconvert import HTMLExporter
 from nbformat import NotebookNode
+from papermill.execute import remove_error_markers
+
+from companion.errors import CompanionError
 
 # nbconvert's own template drops a figure's alt text.
 _TEMPLATE = """{% extends "lab/index.html.j2" %}
@@ -19,6 +22,13 @@ _TEMPLATE = """{% extends "lab/index.html.j2" %}
 {% block html_head_mathjax %}{% endblock html_head_mathjax %}
 {% block html_head_mermaidjs %}{% endblock html_head_mermaidjs %}
 """
+
+
+def read(path: Path) -> NotebookNode:
+    try:
+        return remove_error_markers(nbformat.reads(path.read_text(encoding="utf-8-sig"), 4))
+    except (ValueError, OSError, AttributeError, nbformat.ValidationError) as error:
+        raise CompanionError(f"{path} is not a readable notebook: {error}") from None
 
 
 def write(notebook: NotebookNode, target: Path) -> None:

@@ -4,12 +4,12 @@ import ast
 import difflib
 import glob
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from nbformat import NotebookNode
 
 from companion.errors import UsageError
+from companion.folders import user_path
 
 
 def declared(notebook: NotebookNode) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def assign(given: Mapping[str, str], notebooks: Sequence[NotebookNode]) -> list[
 def _convert(name: str, text: str, default: Any) -> Any:
     # Lessons run in a scratch folder, so a relative path must be pinned to the caller's.
     if name.endswith(("data", "_id", "_dir")):
-        path = Path(text).expanduser()
+        path = user_path(text)
         if name.endswith("_dir") or path.exists() or glob.glob(str(path)):  # noqa: PTH207
             return str(path.absolute())
     if isinstance(default, str):

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from companion.folders import user_path
+
 _HUB_SETTINGS = {"HF_HOME", "HF_HUB_CACHE"}
 _BUNDLED = Path(__file__).parent / "_bundled"
 
@@ -17,7 +19,7 @@ DATA = _ROOT / "data"
 def cache_dir() -> Path:
     """Holds the course's data and its small Falcon."""
     chosen = os.environ.get("COMPANION_CACHE")
-    return Path(chosen).expanduser().absolute() if chosen else user_cache_path("finetune-clinic")
+    return user_path(chosen).absolute() if chosen else user_cache_path("finetune-clinic")
 
 
 def choose_model_cache() -> None:

@@ -15,13 +15,14 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
-from papermill.execute import remove_error_markers
 
-from companion.course import exercises, pages, parameters, results
+from companion.course import exercises, pages, parameters
 from companion.course.memory import PeakMemory
+from companion.course.output import Output
 from companion.course.paths import lessons
 from companion.course.results import KINDS, Result
 from companion.errors import CompanionError, UsageError
+from companion.folders import one_writer, user_path
 
 _KIND_OF_ERROR = {"FaultIsGone": "fault-gone", "AssertionError": "fix-broken"}
 _REFUSED_TAGS = {
@@ -81,32 +82,24 @@ def run(
     paths = list(dict.fromkeys(map(_find, names))) or lessons()
     if len({path.name for path in paths}) < len(paths):
         raise UsageError("Two of these notebooks share a name. Run them with different --out.")
-    notebooks = [_load(path) for path in paths]
+    notebooks = [pages.read(path) for path in paths]
     assigned = parameters.assign(values or {}, notebooks)
     for path, notebook in zip(paths, notebooks, strict=True):
         _check_cells(path, notebook)
         if solutions:
             exercises.solve(notebook)
-        _check_target(out / path.name, path, notebook, overwrite)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    except OSError as error:
-        raise CompanionError(f"Cannot write to {out}: {error.strerror}.") from None
-
     kernel = type("Kernel", (_ThisPython,), {"python": str(python or sys.executable)})
     done: list[Result] = []
-    for name in ("junit.xml", "summary.json"):  # an interrupted run must not leave an older verdict
-        (out / name).unlink(missing_ok=True)
-    for number, (path, notebook, chosen) in enumerate(zip(paths, notebooks, assigned, strict=True)):
-        say(f"Running {path.stem} ({number + 1} of {len(paths)})")
-        done.append(result := _execute(notebook, out / path.name, chosen, kernel))
-        say(str(result))
-        if result.kind:
-            say(
-                f"{result.failure}\n{KINDS[result.kind]}\nThe partial notebook is {result.notebook}"
-            )
-    results.write(done, out, dict(values or {}))
+    with one_writer(out := user_path(out)):
+        output = Output(out, dict(zip(paths, notebooks, strict=True)), overwrite, say)
+        for path, notebook, chosen in zip(paths, notebooks, assigned, strict=True):
+            say(f"Running {path.stem} ({len(done) + 1} of {len(paths)})")
+            done.append(result := _execute(notebook, path, chosen, kernel, output))
+            say(str(result))
+            if result.kind:
+                partial = f"The partial notebook is {result.notebook}"
+                say(f"{result.failure}\n{KINDS[result.kind]}\n{partial}")
+        output.write_verdict(done, dict(values or {}))
     return done
 
 
@@ -118,13 +111,6 @@ def _find(name: str) -> Path:
             return path
     choices = ", ".join(path.name[:2] for path in lessons())
     raise UsageError(f"There is no lesson {name!r}. Choose from {choices}, or name an .ipynb file.")
-
-
-def _load(path: Path) -> NotebookNode:
-    try:
-        return remove_error_markers(nbformat.reads(path.read_text(encoding="utf-8-sig"), 4))
-    except (ValueError, OSError, AttributeError, nbformat.ValidationError) as error:
-        raise CompanionError(f"{path} is not a readable notebook: {error}") from None
 
 
 def _code_cells(notebook: NotebookNode) -> list[NotebookNode]:
@@ -141,23 +127,9 @@ def _check_cells(path: Path, notebook: NotebookNode) -> None:
             )
 
 
-def _check_target(target: Path, source: Path, notebook: NotebookNode, overwrite: bool) -> None:
-    """An earlier run of the same cells may be replaced. Anything else may hold someone's edits."""
-
-    def sources(book: NotebookNode) -> list[str]:
-        own = (c for c in book.cells if "injected-parameters" not in c.metadata.get("tags", []))
-        return [cell.source for cell in own]
-
-    if target.resolve() == source.resolve():
-        raise UsageError(f"The output would replace {source} itself. Choose another --out.")
-    if target.exists() and not overwrite and sources(_load(target)) != sources(notebook):
-        raise CompanionError(
-            f"{target} differs from the lesson, and may hold your edits. "
-            "Choose another --out, or replace it with --overwrite."
-        )
-
-
-def _execute(notebook: NotebookNode, target: Path, values: dict[str, Any], kernel: type) -> Result:
+def _execute(
+    notebook: NotebookNode, lesson: Path, values: dict[str, Any], kernel: type, output: Output
+) -> Result:
     for cell in _code_cells(notebook):  # outputs from an older run must not pass for this one's
         cell.outputs, cell.execution_count = [], None
     notebook.metadata.setdefault("kernelspec", {"name": "python3", "display_name": "Python 3"})
@@ -176,7 +148,7 @@ def _execute(notebook: NotebookNode, target: Path, values: dict[str, Any], kerne
                     kernel_name="python3",
                     language="python",
                     cwd=work,
-                    progress_bar={"desc": target.stem, "disable": None, "leave": False},
+                    progress_bar={"desc": lesson.stem, "disable": None, "leave": False},
                     kernel_manager_class=kernel,
                     extra_arguments=["--log-level=CRITICAL"],
                 )
@@ -184,18 +156,20 @@ def _execute(notebook: NotebookNode, target: Path, values: dict[str, Any], kerne
             pass  # the notebook holds the details
         except DeadKernelError:
             problem = "The kernel died. The usual cause is running out of memory."
-        finally:  # after Ctrl-C too
-            seconds = time.perf_counter() - began
-            executed = _load(partial)
-            failure = _first_failure(executed, problem)
-            outputs = [output for cell in _code_cells(executed) for output in cell.outputs]
-            pages.write(executed, target)
+        except KeyboardInterrupt:
+            output.write_lesson(pages.read(partial), lesson.name)
+            raise
+        seconds = time.perf_counter() - began
+        executed = pages.read(partial)
+    failure = _first_failure(executed, problem)
+    outputs = [shown for cell in _code_cells(executed) for shown in cell.outputs]
+    target = output.write_lesson(executed, lesson.name)
     if failure is None:
         kind = None
     else:
-        errors = (output.ename for output in outputs if output.output_type == "error")
+        errors = (shown.ename for shown in outputs if shown.output_type == "error")
         kind = _KIND_OF_ERROR.get(next(errors, ""), "error")
-    recorded = (output.get("metadata", {}).get("results", {}) for output in outputs)
+    recorded = (shown.get("metadata", {}).get("results", {}) for shown in outputs)
     figures = {name: value for found in recorded for name, value in found.items()}
     return Result(
         target, seconds, peak.megabytes, failure and f"{target.stem}, {failure}", kind, figures

@@ -19,7 +19,7 @@ from companion.embeddings.grow import row_count
 from companion.embeddings.rows import Plan, Rows
 from companion.embeddings.stream import Stream
 from companion.errors import CompanionError
-from companion.folders import whole_folder
+from companion.folders import MODEL_FILES, user_path, whole_folder
 from companion.heap import free_memory
 from companion.tokenizer.count import is_count_table
 from companion.tokenizer.vocabulary import Vocabulary
@@ -101,9 +101,9 @@ class Run:
 
 @contextmanager
 def workplace(out: str | Path | None, overwrite: bool, inputs: list[Path]) -> Iterator[Path]:
-    """A folder that becomes `out`, or that is thrown away if there is no `out`."""
+    """A folder whose files go to `out`, or that is thrown away if there is no `out`."""
     if out is not None:
-        with whole_folder(out, overwrite=overwrite, inputs=inputs) as folder:
+        with whole_folder(out, MODEL_FILES, overwrite=overwrite, inputs=inputs) as folder:
             yield folder
     else:
         with tempfile.TemporaryDirectory() as name:
@@ -150,6 +150,11 @@ def result(
     out: str | Path | None,
 ) -> report.Adapted:
     path = None if out is None else Path(out)
-    tokenizer.name_or_path = "" if path is None else str(path.expanduser().resolve())
+    tokenizer.name_or_path = "" if path is None else str(user_path(path).resolve())
+    if path and (user_path(path) / "adapter_config.json").exists():
+        corpus.note(
+            f"{path} also holds an adapter, which from_pretrained would load too. Move "
+            "adapter_config.json away before you load this model"
+        )
     own, english = changes
     return report.Adapted(model, tokenizer, new_ids, own, english, tuple(corpus.notes), path)

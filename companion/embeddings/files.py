@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
-from safetensors import SafetensorError
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -20,6 +19,7 @@ from transformers.utils import cached_file
 
 from companion.embeddings.grow import backend_of
 from companion.errors import CompanionError
+from companion.folders import user_path
 
 ModelSource: TypeAlias = str | Path | PreTrainedModel
 TokenizerSource: TypeAlias = str | Path | PreTrainedTokenizerFast
@@ -80,8 +80,6 @@ def save_model(model: PreTrainedModel, folder: Path) -> None:
     try:
         model.save_pretrained(folder)
         settings.to_json_file(folder / "generation_config.json")
-    except (OSError, SafetensorError) as error:
-        raise CompanionError(f"Cannot write the model: {error}") from None
     finally:
         model.generation_config = settings
 
@@ -97,7 +95,7 @@ def write_spec(file: Path, spec: dict[str, Any]) -> None:
 def local_folders(*sources: object) -> list[Path]:
     """The folders on disk that these models or tokenizers come from."""
     names = (s if isinstance(s, str | Path) else getattr(s, "name_or_path", "") for s in sources)
-    return [path for name in names if name and (path := Path(name).expanduser()).is_dir()]
+    return [path for name in names if name and (path := user_path(name)).is_dir()]
 
 
 def _find(origin: str, name: str) -> Path | None:
@@ -110,7 +108,7 @@ def _find(origin: str, name: str) -> Path | None:
 
 @contextmanager
 def _loading(what: str, source: str | Path) -> Iterator[str]:
-    path = Path(source).expanduser()
+    path = user_path(source)
     if path.is_file():
         raise CompanionError(
             f"{source} is a file. Name the folder that holds it; `companion convert-tokenizer` "

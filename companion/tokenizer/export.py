@@ -18,7 +18,7 @@ from tokenizers import (
 )
 
 from companion.errors import CompanionError
-from companion.folders import whole_folder
+from companion.folders import TOKENIZER_FILES, user_path, whole_folder
 from companion.tokenizer.verify import verify_folder
 
 SPACE = "▁"
@@ -31,13 +31,13 @@ def convert_tokenizer(model_file: str | Path, out: str | Path, *, overwrite: boo
 
     The folder holds the model file, unchanged, with `tokenizer.json` and `tokenizer_config.json`.
     """
-    path = Path(model_file).expanduser()
+    path = user_path(model_file)
     path = path / "tokenizer.model" if path.is_dir() else path
     if not path.is_file():
         raise CompanionError(f"There is no file at {path}. Name a tokenizer.model file.")
     if path.stat().st_size > _LARGEST_MODEL:
         raise CompanionError(f"{path} is over 100 MB, so it is not a SentencePiece model.")
-    with whole_folder(out, overwrite=overwrite, inputs=[path]) as folder:
+    with whole_folder(out, TOKENIZER_FILES, overwrite=overwrite, inputs=[path]) as folder:
         write_folder(path.read_bytes(), folder)
     return Path(out)
 

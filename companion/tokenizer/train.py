@@ -12,8 +12,8 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from companion.corpus import Corpus, Source
 from companion.errors import CompanionError
-from companion.folders import whole_folder
-from companion.heap import free_memory
+from companion.folders import TOKENIZER_FILES, whole_folder
+from companion.heap import free_memory, trimming
 from companion.tokenizer import table
 from companion.tokenizer.count import Summary, counted
 from companion.tokenizer.export import write_folder
@@ -57,7 +57,7 @@ def train_tokenizer(
     extra = _extra_tokens(user_tokens, pad_token)
     _check_sizes(vocab_size, len(extra), memory_mb)
     corpus = Corpus(source, encoding=encoding)
-    with whole_folder(out, overwrite=overwrite, inputs=corpus.files) as folder:
+    with whole_folder(out, TOKENIZER_FILES, overwrite=overwrite, inputs=corpus.files) as folder:
         with counted(corpus, column, progress) as counts:
             if not counts.ask(r"SELECT bool_or(regexp_matches(word, '[^▁\s]')) FROM counts"):
                 raise CompanionError("The corpus holds no text, so there is nothing to train on.")
@@ -68,7 +68,10 @@ def train_tokenizer(
         if progress:
             print(f"Learning {vocab_size:,} pieces from the counts", file=sys.stderr)
         free_memory()
-        model = _train(lines, vocab_size, len(extra))
+        # What sentencepiece's threads free while it loads the table would otherwise stay in their
+        # own heaps, where its merging cannot reuse it.
+        with trimming():
+            model = _train(lines, vocab_size, len(extra))
         free_memory()
         _append(model, user_tokens, pad_token)
         write_folder(model.SerializeToString(), folder)

@@ -237,6 +237,29 @@ def test_a_script_that_never_trains(cli, tmp_path, source, status, words):
     assert "Traceback" not in result.stderr
 
 
+OWN_LOOP = """
+import torch
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.AdamW(model.parameters())
+try:
+    for step in range(3):
+        model(torch.ones(2)).backward()
+        optimizer.step()
+        print("stepped")
+finally:
+    torch.save(model.state_dict(), "model.pt")
+"""
+
+
+def test_a_hand_written_loop_is_stopped_before_its_first_step(cli, tmp_path):
+    (tmp_path / "loop.py").write_text(OWN_LOOP)
+    (tmp_path / "model.pt").write_text("trained for a week")
+    result = cli("check", "loop.py", cwd=tmp_path)
+    assert result.returncode == 1 and "stepped" not in result.stderr
+    assert "a loop of its own" in result.stderr and "optimizer step (line 8)" in result.stderr
+    assert (tmp_path / "model.pt").read_text() == "trained for a week"
+
+
 def test_a_folder_of_checkpoints_is_pointed_into(saved):
     with pytest.raises(companion.CompanionError, match="folders in it: base"):
         companion.check(saved.folder)

@@ -3,12 +3,15 @@
 import hashlib
 import http.server
 import os
+import shutil
 import subprocess
 import sys
 import threading
 import zipfile
+from pathlib import Path
 
 import pytest
+from huggingface_hub import try_to_load_from_cache
 
 from companion import CompanionError
 from companion.course import downloads
@@ -107,6 +110,42 @@ def test_a_model_that_cannot_be_had_is_one_message(server, cli, tmp_path):
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
+@pytest.fixture
+def damaged_cache(tmp_path):
+    """A copy of the model cache in which one file is cut short. The others are links."""
+
+    def damaged_cache(name, size):
+        for model_id in downloads.MANIFEST["models"]:
+            snapshot = Path(try_to_load_from_cache(model_id, "config.json")).parent
+            repository = tmp_path / snapshot.parents[1].name
+            shutil.copytree(snapshot.parents[1] / "refs", repository / "refs")
+            copy = repository / "snapshots" / snapshot.name
+            shutil.copytree(snapshot, copy, copy_function=os.symlink)
+        (copy / name).unlink()
+        with (snapshot / name).open("rb") as whole:
+            (copy / name).write_bytes(whole.read(size))
+        return os.environ | {"HF_HUB_CACHE": str(tmp_path)}, copy / name, snapshot / name
+
+    return damaged_cache
+
+
+@pytest.mark.parametrize(
+    ("name", "size"), [("model.safetensors", 0), ("model.safetensors", 10**6), ("config.json", 99)]
+)
+def test_a_damaged_model_is_not_called_cached(server, cli, damaged_cache, name, size):
+    settings, *_ = damaged_cache(name, size)
+    result = cli("fetch", env=settings | {"HF_ENDPOINT": server[0]})
+    assert result.returncode == 1 and "Everything is cached" not in result.stdout
+    assert f"whose cached {name} is damaged" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.slow
+def test_fetch_mends_a_damaged_model(cli, damaged_cache):
+    settings, damaged, whole = damaged_cache("tokenizer.json", 0)
+    cli("fetch", env=settings, check=True)
+    assert damaged.read_bytes() == whole.read_bytes()
+
+
 OFFLINE = """
 from companion.course import data, environment, lesson
 lesson.setup()
@@ -131,6 +170,11 @@ def test_a_copied_cache_serves_a_machine_with_no_network(server, cli, tmp_path):
     assert cli("fetch", "--to", tmp_path / "stick").returncode == 0
     assert not [path for path in (tmp_path / "stick").rglob("*") if path.is_symlink()]
     assert "--overwrite" in cli("fetch", "--to", tmp_path / "stick").stderr
+    theirs = [tmp_path / "stick" / name for name in ("slides.pdf", "hub/another-model.bin")]
+    for path in theirs:
+        path.write_text("kept")
+    assert cli("fetch", "--to", tmp_path / "stick", "--overwrite").returncode == 0
+    assert [path.read_text() for path in theirs] == ["kept", "kept"]
     (tmp_path / "stick").rename(tmp_path / "my copy")
     result = offline("my copy")
     assert result.returncode == 0 and "Everything is cached" in result.stdout, result.stderr

@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import re
 from xml.etree import ElementTree
 
@@ -7,7 +9,7 @@ import pytest
 from nbformat.v4 import new_code_cell, new_notebook, new_output
 
 from companion import CompanionError
-from companion.course import runner
+from companion.course import pages, runner
 
 
 def notebook(folder, *sources, name="lesson", tag=None):
@@ -119,6 +121,37 @@ def test_an_edited_notebook_is_not_overwritten(tmp_path):
     with pytest.raises(CompanionError, match="itself"):
         runner.run([path], tmp_path, overwrite=True)
     assert printed(runner.run([path], out, overwrite=True)[0].notebook) == "1\n"
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_an_edit_saved_during_the_run_is_kept(tmp_path, overwrite):
+    out = tmp_path / "out"
+    edit = f"open({str(out / 'later.ipynb')!r}, 'w').write('my edit')"
+    paths = [notebook(tmp_path, edit), notebook(tmp_path, "print(1)", name="later")]
+    _, later = runner.run(paths, out, overwrite=overwrite, say=(said := []).append)
+    assert (out / "later.ipynb").read_text() == "my edit"
+    assert printed(later.notebook) == "1\n" and str(later.notebook.parent) in "".join(said)
+
+
+@pytest.mark.parametrize("name", ["summary.json", "junit.xml", "lesson.html"])
+def test_another_program_s_file_with_one_of_our_names_is_kept(tmp_path, name):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / name).write_text("theirs")
+    with pytest.raises(CompanionError, match="not written by this command"):
+        runner.run([notebook(tmp_path, "pass")], tmp_path / "out")
+    assert (tmp_path / "out" / name).read_text() == "theirs"
+
+
+def test_a_full_disk_leaves_no_cut_off_notebook_to_block_the_retry(tmp_path, monkeypatch):
+    def cut_off(_notebook, target):
+        target.write_text('{"cells": [')
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    path = notebook(tmp_path, "pass")
+    with monkeypatch.context() as patch, pytest.raises(CompanionError, match="No space left"):
+        patch.setattr(pages, "write", cut_off)
+        runner.run([path], tmp_path / "out")
+    assert runner.run([path], tmp_path / "out")[0].failure is None
 
 
 def test_the_page_has_alt_text_and_users_text_stays_text(tmp_path):
