@@ -1,93 +1,81 @@
 """Read JSON and JSON Lines. Either file ending may hold either form."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import ijson
-
-from companion.corpus.decoding import MARK, open_text
+from companion.corpus.decoding import LONGEST_RECORD, open_text
+from companion.corpus.names import CHAT, COLUMN_OPTION, Note, find_column
+from companion.corpus.scanner import Scanner
+from companion.corpus.turns import holds_messages
 from companion.errors import CompanionError
 
 _WRAPPERS = ("data", "rows", "records", "items", "train")  # keys under which exports put the rows
-_SMALL = 2**22  # characters; up to here a document is parsed whole, which gives better errors
 
 
-def read_json(path: Path, encoding: str | None) -> Iterator[Any]:
+def read_json(path: Path, encoding: str | None, names: Sequence[str], note: Note) -> Iterator[Any]:
     """Yield each line's value, or else the records of the one document, without holding them."""
     with open_text(path, encoding) as file:
-        head = file.read(_SMALL)
-    first, _, rest = head.lstrip().partition("\n")
-    if rest.strip() and _is_json(first):
-        yield from _lines(path, encoding)
-    elif len(head) < _SMALL:
-        yield from _records(_parse(head, path, 1)) if first else ()
-    else:
-        yield from _streamed(path, encoding)
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text, strict=False)
-    except json.JSONDecodeError:
-        return False
-    return True
-
-
-def _lines(path: Path, encoding: str | None) -> Iterator[Any]:
+        first_line = file.readline(LONGEST_RECORD).rstrip()
+        lists_in_lines = first_line.endswith("]") and bool(file.read(4096).strip())
     with open_text(path, encoding) as file:
-        for number, line in enumerate(file, 1):
-            if not line.isspace():
-                yield _parse(line.removeprefix(MARK), path, number)
+        outline = _outline(Scanner(file, path))
+    wrapper = _rows_key(outline, names, path, note)
+    with open_text(path, encoding) as file:
+        scanner = Scanner(file, path)
+        for key in scanner.keys() if wrapper else ():
+            if key == wrapper:
+                yield from scanner.items()
+            else:
+                _first(scanner)
+        while scanner.peek():
+            if scanner.peek() == "[" and not lists_in_lines:
+                yield from scanner.items()
+            else:
+                yield scanner.value()
 
 
-_decode = json.JSONDecoder(strict=False).decode  # a raw tab in a string is not worth refusing
+def _outline(scanner: Scanner) -> dict[str, Any]:
+    """If the file is one object: that object, with each of its lists cut to the first item."""
+    if scanner.peek() != "{":
+        return {}
+    outline = {key: _first(scanner) for key in scanner.keys()}  # noqa: SIM118 (not a dict)
+    return {} if scanner.peek() else outline
 
 
-def _parse(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return _decode(text.rstrip())
-    except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise CompanionError(f"{path}, line {line}, is not valid JSON: {error.msg}.") from None
+def _first(scanner: Scanner) -> Any:
+    if scanner.peek() != "[":
+        return scanner.value()
+    first: list[Any] = []
+    for item in scanner.items():
+        first = first or ([] if item is None else [item])
+    return first
 
 
-def _records(document: Any) -> list[Any]:
-    """The records of a whole document: its list, the list that it wraps, or itself."""
-    if isinstance(document, dict):
-        for key, value in document.items():
-            if key in _WRAPPERS and isinstance(value, list):
-                return value
-    return document if isinstance(document, list) else [document]
-
-
-class _AsUtf8:
-    """ijson reads only UTF-8 bytes."""
-
-    def __init__(self, file: IO[str]) -> None:
-        self._file = file
-
-    def read(self, size: int) -> bytes:
-        return self._file.read(size // 4).encode()
-
-
-def _streamed(path: Path, encoding: str | None) -> Iterator[Any]:
-    options = {"multiple_values": True, "use_float": True, "buf_size": 2**20}
-    try:
-        with open_text(path, encoding) as file:
-            prefix = _find_records(ijson.parse(_AsUtf8(file), **options))
-        with open_text(path, encoding) as file:
-            yield from ijson.items(_AsUtf8(file), prefix, **options)
-    except ijson.JSONError as error:
-        raise CompanionError(f"{path} is not valid JSON: {error}") from None
-
-
-def _find_records(events: Iterator[tuple[str, str, Any]]) -> str:
-    """ijson's path to what `_records` would return."""
-    for prefix, event, _ in events:
-        if event == "start_array" and prefix in ("", *_WRAPPERS):
-            return f"{prefix}.item".removeprefix(".")
-        if prefix == "" and event not in ("start_map", "map_key"):
-            break
-    return ""
+def _rows_key(outline: dict[str, Any], names: Sequence[str], path: Path, note: Note) -> str | None:
+    """The key of the list that holds the rows, or None if the object is itself the one row."""
+    lists = {key: value for key, value in outline.items() if isinstance(value, list)}
+    tables = [key for key, value in lists.items() if value and isinstance(value[0], dict)]
+    named = [key for key in tables if find_column(lists[key][0], names)]
+    if {"columns", "data"} <= lists.keys() and "data" not in tables:
+        raise CompanionError(
+            f"{path} keeps its column names apart. In pandas, save it with orient='records'."
+        )
+    chat = find_column(outline, CHAT) or next((k for k in lists if holds_messages(lists[k])), None)
+    own = find_column(outline, names) or chat
+    if own in lists and own != chat and len(names) == 1:
+        keys = [own]  # the caller named the list itself
+    elif own:
+        keys = [key for key in named if key in _WRAPPERS]
+    elif not (keys := [key for key in lists if key in _WRAPPERS]) and tables:
+        keys = tables if len(outline) == 1 else named
+        if len(keys) != 1:
+            raise CompanionError(
+                f"Cannot tell which key of {path} holds the rows. Its keys are {list(outline)}. "
+                f"Name the text's own key with {COLUMN_OPTION}, or keep one list in the file."
+            )
+    if keys and len(outline) > 1:
+        note(f"{path}: of its keys {list(outline)}, read only {keys[0]!r}")
+    elif not keys and set(tables) - {own}:
+        note(f"{path}: read as one row, though it holds lists of rows under {tables}")
+    return keys[0] if keys else None

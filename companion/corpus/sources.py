@@ -1,20 +1,26 @@
-"""Work out what a source is, and stream its rows or its text."""
+"""Stream a source's rows, its text or its conversations, and keep a tally of what was read."""
 
-import glob
 import itertools
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy
 
-from companion.corpus.columns import Row, find_column, text_column
-from companion.corpus.formats import SUFFIXES, format_of, is_plain_text, read_chunks, read_file
+from companion.corpus import files
+from companion.corpus.columns import TextSource, text_source
+from companion.corpus.conversations import Conversation
+from companion.corpus.formats import is_plain_text, read_chunks, read_file
+from companion.corpus.layouts import read_conversation
+from companion.corpus.names import COLUMN_OPTION, KNOWN, Row, find_column, is_blank
+from companion.corpus.speakers import transcripts
+from companion.corpus.turns import holds_messages
 from companion.errors import CompanionError
 
 Source = str | os.PathLike[str] | Iterable[Any]
+
+_MOST_NOTES = 20  # about the rows; a folder of many files could give one for each
 
 
 class Corpus:
@@ -30,20 +36,36 @@ class Corpus:
         self.rows_read = 0
         self.empty_rows = 0
         self.notes: list[str] = []
+        self.groups: dict[str, list[Path]] = {}  # the files that each name stood for
         self._parts = self._resolve(source)
+        if len(set(map(Path.resolve, self.files))) < len(self.files):
+            self.note("a file was named more than once, and is read each time")
 
     @property
     def files(self) -> list[Path]:
         return [part for _, part in self._parts if isinstance(part, Path)]
 
-    def rows(self, names: Sequence[str] = ()) -> Iterator[Row]:
+    def rows(self, names: Sequence[str] = KNOWN) -> Iterator[Row]:
         """Every row that is not blank. `names` help to tell a table's header from its title."""
-        for where, part in self._parts:
-            for row in self._read(part, where, names):
-                if isinstance(row, str):
-                    row = {"text": row}
-                if row and not all(map(_is_blank, row.values())):
-                    yield row
+        return (row for _, _, row in self._numbered_rows(names))
+
+    def converted(self, convert: Callable[[Row], Any], names: Sequence[str]) -> Iterator[Any]:
+        """`convert` of each of `rows`. Its error message is put after the number of the row."""
+        for where, number, row in self._numbered_rows(names, dialogues=True):
+            try:
+                result = convert(row)
+            except CompanionError as error:
+                raise CompanionError(f"Row {number} of {where} {error}") from None
+            yield result
+
+    def conversations(
+        self, column: str | None = None, *, prefer_pair: bool = False
+    ) -> Iterator[Conversation]:
+        """The conversation in every row. `read_conversation` explains the arguments."""
+        return self.converted(
+            lambda row: read_conversation(row, column, self._remark, prefer_pair=prefer_pair),
+            _names(column),
+        )
 
     def texts(self, column: str | None = None) -> Iterator[str]:
         """The text of every row. Empty and null rows are counted in `empty_rows` and left out."""
@@ -58,14 +80,17 @@ class Corpus:
         """
         for where, part in self._parts:
             if isinstance(part, Path) and is_plain_text(part):
-                yield from self._tallied(read_chunks(part, self.encoding))
-                continue
-            for text in self._texts(part, where, column):
-                try:
-                    yield text.encode() + b"\n"
-                except UnicodeEncodeError:
-                    self.note(f"{where}: half of a surrogate pair was read as '?'")
-                    yield text.encode(errors="replace") + b"\n"
+                yield from self._tallied(read_chunks(part, self.encoding, _names(column)))
+            else:
+                for text in self._texts(part, where, column):
+                    yield self.as_utf8(text) + b"\n"
+
+    def as_utf8(self, text: str) -> bytes:
+        try:
+            return text.encode()
+        except UnicodeEncodeError:
+            self.note("half of a surrogate pair was read as '?'")
+            return text.encode(errors="replace")
 
     def take_files(self, wanted: Callable[[Path], bool]) -> list[Path]:
         """Remove the files that the caller will read in its own way, and return them."""
@@ -73,6 +98,14 @@ class Corpus:
         gone = set(taken)
         self._parts = [(w, p) for w, p in self._parts if not (isinstance(p, Path) and p in gone)]
         return taken
+
+    def note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+
+    def _remark(self, note: str) -> None:
+        is_room = len(self.notes) < _MOST_NOTES or note in self.notes
+        self.note(note if is_room else "there were more notes on the rows than are shown")
 
     def _tallied(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         at_line_start = True
@@ -84,128 +117,104 @@ class Corpus:
             at_line_start = ends[-1]
             yield chunk
 
+    def _numbered_rows(
+        self, names: Sequence[str], dialogues: bool = False
+    ) -> Iterator[tuple[str, int, Row]]:
+        for where, part in self._parts:
+            rows: Iterable[Any] = self._read(part, where, names)
+            if dialogues and isinstance(part, Path) and is_plain_text(part):
+                rows = transcripts(rows)
+            for number, row in enumerate(rows, 1):
+                row = {"text": row} if isinstance(row, str) else row
+                if row and not all(map(is_blank, row.values())):
+                    self.rows_read += 1
+                    yield where, number, row
+                else:
+                    self.empty_rows += 1
+
     def _texts(self, part: Any, where: str, column: str | None) -> Iterator[str]:
-        rows = self._read(part, where, [column] if column else [])
+        rows = self._read(part, where, _names(column))
         head = list(itertools.islice(rows, 100))  # the first row alone may lack a column
-        key = text_column([row for row in head if isinstance(row, Mapping)], column, where)
-        if key and not column:
-            self.note(f"read the column {key!r}")
+        source = text_source([row for row in head if isinstance(row, Mapping)], column, where)
+        if source and source.column and not column:
+            self._remark(f"read the column {source.column!r}")
         for number, row in enumerate(itertools.chain(head, rows), 1):
-            value: Any = row
-            if row is not None and not isinstance(row, str):
-                key = key or text_column([row], column, where)
-                found = key and find_column(row, [key])
-                if row and not found:
-                    self.note(f"{where}: skipped rows that lack the column {key!r}")
-                # A cell of spaces is an empty cell, though a line of spaces is text.
-                value = row[found] if found and not _is_blank(row[found]) else None
-            if value is None or value == "":
-                self.empty_rows += 1
-            elif isinstance(value, str):
+            if isinstance(row, Mapping):
+                source = source or text_source([row], column, where)
+                try:
+                    row = self._text_in(row, source, where) if source and row else None
+                except CompanionError as error:
+                    raise CompanionError(f"Row {number} of {where} {error}") from None
+            if row:
                 self.rows_read += 1
-                yield value.replace("\r\n", "\n")
+                yield row.replace("\r\n", "\n")
             else:
-                raise CompanionError(
-                    f"Row {number} of {where} holds a {type(value).__name__} in column "
-                    f"{key!r}, not text. Name another column, or convert this one."
-                )
+                self.empty_rows += 1
+
+    def _text_in(self, row: Row, source: TextSource, where: str) -> str | None:
+        key: Any = None if source.column is None else find_column(row, [source.column])
+        if source.column is not None and key is None:
+            self._remark(f"{where}: skipped rows that lack the column {source.column!r}")
+            return None
+        if source.is_conversation:
+            return read_conversation(row, key, self._remark, prefer_pair=True).text
+        if is_blank(text := row[key]):
+            return None  # a cell of spaces is an empty cell, though a line of spaces is text
+        if not isinstance(text, str):
+            raise CompanionError(
+                f"holds a {type(text).__name__} in column {key!r}, not text. Name another column "
+                f"with {COLUMN_OPTION}, or convert this one."
+            )
+        return text
 
     def _read(self, part: Any, where: str, names: Sequence[str]) -> Iterator[str | Row | None]:
-        if isinstance(part, Path):
-            part = read_file(part, self.encoding, names, self.note)
-        for number, row in enumerate(part, 1):
-            # Batches of texts are what `train_new_from_iterator` takes, so people have them ready.
-            for item in row if isinstance(row, list | tuple) else [row]:
-                if isinstance(item, str | Mapping):
-                    yield item
-                elif _is_blank(item):
-                    yield None
-                else:
+        is_file = isinstance(part, Path)
+        rows = read_file(part, self.encoding, names, self._remark) if is_file else part
+        for number, row in enumerate(rows, 1):
+            items = [row]
+            if isinstance(row, list | tuple):
+                # People have batches of texts ready, because `train_new_from_iterator` takes them.
+                items = [{"messages": row}] if holds_messages(row) else list(row)
+                if is_file and len(items) > 1:
+                    self._remark(f"{where}: its rows are lists, and each item was read as a row")
+            for item in items:
+                if not (isinstance(item, str | Mapping) or is_blank(item)):
                     raise CompanionError(
-                        f"Row {number} of {where} is a {type(item).__name__}. "
+                        f"Row {number} of {where} holds a {type(item).__name__}. "
                         "Each row must be a string or a mapping."
                     )
+                yield item if isinstance(item, str | Mapping) else None
 
-    def note(self, note: str) -> None:
-        if note not in self.notes:
-            self.notes.append(note)
-
-    def _resolve(self, source: Source) -> list[tuple[str, Any]]:
+    def _resolve(self, source: Any, where: str = "the data") -> list[tuple[str, Any]]:
         if isinstance(source, str | os.PathLike):
-            name = os.fspath(source)
-            if name.startswith("hf:") or _looks_like_hub_name(name):
-                return [(name, _hub_rows(name.removeprefix("hf:")))]
-            return [(str(path), path) for path in self._find_files(name)]
-        if isinstance(source, list | tuple) and source and all(map(_is_path, source)):
+            if files.is_hub_name(name := os.fspath(source)):
+                return [(name, files.hub_rows(name))]
+            parts: list[tuple[str, Any]] = []
+            self.groups[name] = files.find_files(name, self._remark)
+            for path in self.groups[name]:
+                is_saved = path.is_dir()
+                parts += (
+                    self._resolve(files.saved_dataset(path), str(path))
+                    if is_saved
+                    else [(str(path), path)]
+                )
+            return parts
+        if isinstance(source, list | tuple) and source and all(map(files.is_path, source)):
             return [part for item in source for part in self._resolve(item)]
         if isinstance(source, Mapping):  # a DatasetDict
             if "train" not in source:
-                raise CompanionError(f"Pass one of {list(source)}, not the whole mapping.")
+                raise CompanionError(
+                    f"There is no train split in {where}. Pass one of {list(source)}."
+                )
             if others := [split for split in source if split != "train"]:
                 self.note(f"read the train split and skipped {others}")
-            return self._resolve(source["train"])
+            return self._resolve(source["train"], where)
         if hasattr(source, "itertuples"):  # a pandas DataFrame iterates over its column names
-            frame: Any = source
-            return [("the table", frame.to_dict("records"))]
+            return [("the table", source.to_dict("records"))]
         if not isinstance(source, Iterable):
             raise CompanionError(f"Cannot read text from a {type(source).__name__}.")
-        return [("the data", source)]
-
-    def _find_files(self, name: str) -> list[Path]:
-        path = Path(name).expanduser()
-        if path.is_dir():
-            inside = [p for p in sorted(path.rglob("*")) if p.is_file() and not _hidden(p, path)]
-            files = [p for p in inside if format_of(p) in SUFFIXES]
-            if not files:
-                raise CompanionError(
-                    f"{name} holds no file that ends in {', '.join(SUFFIXES)}. "
-                    f"To read other files as plain text, use a glob such as '{path / '*'}'."
-                )
-            if skipped := [p.name for p in inside if format_of(p) not in SUFFIXES]:
-                self.note(f"{name}: skipped {len(skipped)} other file(s), such as {skipped[0]}")
-            self.note(f"{name}: found {len(files)} file(s) to read")
-            return files
-        if path.is_file():
-            return [path]
-        matches = map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
-        if files := [match for match in matches if match.is_file()]:
-            return files
-        raise CompanionError(f"There is no file or folder at {name}.")
+        return [(where, source)]
 
 
-def _is_path(item: object) -> bool:
-    """In a list, a string is a row of text, unless every string there looks like a source."""
-    if isinstance(item, str) and 0 < len(item) < 1024:
-        named = item.startswith("hf:") or format_of(Path(item)) in SUFFIXES
-        return named or os.path.exists(item)  # noqa: PTH110 (never raises)
-    return isinstance(item, os.PathLike)
-
-
-def _hidden(path: Path, root: Path) -> bool:
-    return any(part.startswith((".", "__MACOSX", "~$")) for part in path.relative_to(root).parts)
-
-
-def _is_blank(value: object) -> bool:
-    if isinstance(value, str):
-        return not value or value.isspace()
-    return value is None or (isinstance(value, float) and value != value)  # pandas' NaN
-
-
-def _looks_like_hub_name(name: str) -> bool:
-    match = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+(:[\w.-]*){0,2}", name)
-    return bool(match and not Path(match[1]).exists() and format_of(Path(name)) not in SUFFIXES)
-
-
-def _hub_rows(spec: str) -> Iterator[Row]:
-    import datasets
-
-    name, config, split = [*spec.split(":"), "", ""][:3]
-    try:
-        yield from datasets.load_dataset(
-            name, config or None, split=split or "train", streaming=True
-        )
-    except Exception as error:  # the hub client, its HTTP library and Arrow share no base class
-        raise CompanionError(
-            f"Cannot read {name!r} as a hub data set: {error}\n"
-            "Check the connection, and the form hf:OWNER/NAME[:CONFIG[:SPLIT]]."
-        ) from None
+def _names(column: str | None) -> Sequence[str]:
+    return [column] if column else KNOWN

@@ -2,116 +2,127 @@
 
 import csv
 import itertools
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from companion.corpus.columns import TEXT_NAMES, Row, fold
-from companion.corpus.decoding import open_text
+from companion.corpus.decoding import LONGEST_RECORD, TOO_LONG, open_text
+from companion.corpus.headers import SAMPLE_ROWS, Cells, find_header, named_rows, not_evident
+from companion.corpus.names import Note, Row
 from companion.errors import CompanionError
 
-_SAMPLE_ROWS = 200
-_LONGEST_CELL = 100_000  # lines; only for telling how a file is laid out
+
+class _Layout(NamedTuple):
+    """How a delimiter explains the start of a file. The greatest score is the best."""
+
+    score: tuple[bool, bool, float]  # the header is evident; it has a wanted name; the rows fit it
+    delimiter: str
+    header: Cells
+    lines_above: int
 
 
-def read_table(
-    path: Path, encoding: str | None, names: Sequence[str], note: Callable[[str], None]
-) -> Iterator[Row]:
-    """Yield the rows under the header. `names` are columns that would mark a row as the header."""
-    csv.field_size_limit(2**31 - 1)  # the default refuses a cell over 128 kB
-    wanted = {fold(name) for name in names or TEXT_NAMES}
-    layouts = [_layout(path, encoding, delimiter, wanted) for delimiter in _delimiters(path)]
-    _, delimiter, title_rows = max(layouts, key=lambda layout: layout[0])
-    quoted = delimiter != "\t" or _quotes_pair_up(path, encoding)
-    if title_rows:
-        note(f"{path}: skipped {title_rows} line(s) above the header")
-    with open_text(path, encoding) as file:
-        head = list(itertools.islice(file, title_rows, title_rows + _SAMPLE_ROWS))
-        # A space after the delimiter is layout if every row has it. Otherwise it is text.
-        spaced = [row[1][:1] == " " for row in csv.reader(head, delimiter=delimiter) if row[1:]]
-        reader = csv.reader(
-            itertools.chain(head, file),
-            skipinitialspace=bool(spaced) and all(spaced),
-            delimiter=delimiter,
-            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-            strict=True,
-        )
-        try:
-            header = _header(next(reader, []), path)
-            for cells in reader:
-                if any(cell.strip() for cell in cells[len(header) :]):
-                    raise csv.Error(f"it has {len(cells)} cells under {len(header)} headings")
-                if [cell.strip() for cell in cells] == header and len(header) > 1:
-                    note(f"{path}: skipped a repeat of the header")
-                    continue
-                padded = itertools.chain(cells, itertools.repeat(""))
-                yield {name: cell for name, cell in zip(header, padded, strict=False) if name}
-        except csv.Error as error:
-            raise CompanionError(
-                f"{path}, line {title_rows + reader.line_num}, is not valid CSV: {error}. Put "
-                f"quotes around cells that hold {delimiter!r}, and double the quotes inside them."
-            ) from None
+def read_table(path: Path, encoding: str | None, names: Sequence[str], note: Note) -> Iterator[Row]:
+    """Yield the rows under the header."""
+    csv.field_size_limit(max(LONGEST_RECORD, csv.field_size_limit()))  # the default is 128 kB
+    # The delimiter that the file's name suggests comes first, to win a tie.
+    delimiters = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
+    layouts = filter(None, (_layout(path, encoding, each, names) for each in delimiters))
+    if not (layout := max(layouts, key=lambda layout: layout.score, default=None)):
+        return
+    if not layout.score[0]:
+        raise not_evident(layout.header, path)
+    if layout.lines_above:
+        note(f"{path}: skipped {layout.lines_above} line(s) above the header")
+    yield from named_rows(_rows(path, encoding, layout, note), path, note)
 
 
-def _delimiters(path: Path) -> str:
-    """The candidates, with the one that the file's name suggests first, to win a tie."""
-    return "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
+def _lines(path: Path, encoding: str | None, skip: int = 0) -> Iterator[str]:
+    with open_text(path, encoding, table=True) as file:
+        for number, line in enumerate(iter(lambda: file.readline(LONGEST_RECORD + 1), ""), 1):
+            if len(line) > LONGEST_RECORD:
+                raise CompanionError(f"{path}, line {number}, {TOO_LONG}. Split it, or use .txt.")
+            if number > skip:
+                yield line
+
+
+def _rows(path: Path, encoding: str | None, layout: _Layout, note: Note) -> Iterator[Cells]:
+    """The header and the rows, each checked against the header's width."""
+    _, delimiter, header, above = layout
+    quoted = delimiter != "\t" or _is_quoted(path, encoding, layout, note)
+    lines = _lines(path, encoding, above)
+    head = list(itertools.islice(lines, SAMPLE_ROWS))
+    # A space after the delimiter is layout if every row has it. Otherwise it is text.
+    spaced = all(line.partition(delimiter)[2][:1] == " " for line in head if delimiter in line)
+    reader = csv.reader(
+        itertools.chain(head, lines),
+        skipinitialspace=spaced and len(header) > 1,
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        strict=True,
+    )
+    start = above + 1  # an unclosed quote is noticed far below the line that it is on
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise csv.Error(f"it has {len(cells)} cells under {len(header)} headings")
+            if any(header[len(cells) :]) and "".join(cells).strip():
+                note(f"{path}: some rows have fewer cells than the header, as if a line was broken")
+            yield cells
+            start = above + reader.line_num + 1
+    except csv.Error as error:
+        reason = f"a cell {TOO_LONG}, or its quote never closes" if "limit" in str(error) else error
+        raise CompanionError(
+            f"{path}, line {start}, is not valid CSV: {reason}. Put quotes around cells that hold "
+            f"{delimiter!r} or a line end, and double the quotes inside them."
+        ) from None
 
 
 def _layout(
-    path: Path, encoding: str | None, delimiter: str, wanted: set[str]
-) -> tuple[tuple[bool, float], str, int]:
-    """How well `delimiter` explains the start of the file, and the line of the header."""
-    with open_text(path, encoding) as file:
-        start = itertools.islice(file, _LONGEST_CELL)
-        rows = dict(itertools.islice(_filled_rows(start, delimiter), _SAMPLE_ROWS))
-    if not rows:
-        return (False, 0), delimiter, 0
-    filled = {line: [fold(cell) for cell in cells if cell.strip()] for line, cells in rows.items()}
-    width = Counter(map(len, rows.values())).most_common(1)[0][0]
-    # A title may be padded with delimiters, but it fills fewer cells than most rows do.
-    usual = Counter(map(len, filled.values())).most_common(1)[0][0]
-    full = [line for line in rows if len(filled[line]) >= min(usual, 2)]
-    named = [line for line in list(rows)[:20] if wanted.intersection(filled[line])]
-    wide = [line for line in full if len(rows[line]) >= width]
-    header = next((line for line in named if line in full), (named or wide or full)[0])
-    columns = len(rows[header])
-    below = [len(cells) == columns for line, cells in rows.items() if line >= header]
+    path: Path, encoding: str | None, delimiter: str, names: Sequence[str]
+) -> _Layout | None:
+    reader = csv.reader(_lines(path, encoding), delimiter=delimiter, skipinitialspace=True)
+    rows: list[Cells] = []
+    starts = [0]  # the line on which each row starts
+    with suppress(csv.Error):  # reading the rows will report it
+        for cells in itertools.islice(reader, SAMPLE_ROWS):
+            is_hint_for_excel = not rows and "".join(cells).lower().startswith("sep=")
+            rows.append([] if is_hint_for_excel else cells)
+            starts.append(reader.line_num)
+    if not (header := find_header(rows, names)):
+        return None
+    columns = len(rows[header.place])
+    fits = [len(cells) == columns for cells in rows[header.place :] if "".join(cells).strip()]
     # Commas in the prose of a one-column file must not pass for a table with a title.
-    fit = sum(below) / len(rows) if columns > 1 else 0.5 * all(below)
-    return (header in named, fit), delimiter, header
+    fit = sum(fits) / (len(fits) + header.place) if columns > 1 else 0.5 * all(fits)
+    score = header.evident, header.named, fit
+    return _Layout(score, delimiter, rows[header.place], starts[header.place])
 
 
-def _filled_rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold something, each with the index of the line on which it starts."""
-    reader, start = csv.reader(lines, delimiter=delimiter), 0
-    for cells in reader:
-        if any(cell.strip() for cell in cells) and not cells[0].lower().startswith("sep="):
-            yield start, cells
-        start = reader.line_num
-
-
-def _quotes_pair_up(path: Path, encoding: str | None) -> bool:
-    """Spreadsheets quote the cells of a TSV; in one that a script wrote, a quote is only text."""
-    with open_text(path, encoding) as file:
-        line = 0
-        # Ending the input early keeps a quote that never closes from loading the whole file.
-        near = itertools.takewhile(lambda _: reader.line_num < line + _LONGEST_CELL, file)
-        reader: Any = csv.reader(near, delimiter="\t", strict=True)
-        try:
-            for cells in reader:
-                # A cell that swallowed both a tab and a line end is two rows with stray quotes.
-                if reader.line_num > line + 1 and any("\t" in c and "\n" in c for c in cells):
-                    return False
-                line = reader.line_num
-        except csv.Error:
-            return False
-    return True
-
-
-def _header(cells: list[str], path: Path) -> list[str]:
-    header = [cell.strip() for cell in cells]
-    if twice := [name for name, count in Counter(header).items() if name and count > 1]:
-        raise CompanionError(f"{path} has more than one column named {twice[0]!r}. Rename one.")
-    return header
+def _is_quoted(path: Path, encoding: str | None, layout: _Layout, note: Note) -> bool:
+    """Spreadsheets and pandas quote a TSV's cells. Where a script joined them, a quote is text."""
+    tabs = len(layout.header) - 1
+    lines = _lines(path, encoding, layout.lines_above)
+    if any(line.strip("\r\n ") and line.count("\t") != tabs for line in lines):
+        return True  # without quotes, it would not be a table
+    lines, same_lines = itertools.tee(_lines(path, encoding, layout.lines_above))
+    reader, done = csv.reader(lines, delimiter="\t", strict=True), 0
+    with suppress(csv.Error):
+        for cells in reader:
+            written = list(itertools.islice(same_lines, reader.line_num - done))
+            done = reader.line_num
+            # A program that quotes cells always doubles a quote inside one.
+            if any(
+                '"' in cell and cell.replace('"', '""') not in "".join(written) for cell in cells
+            ):
+                return False
+            # A cell that swallowed what reads as rows, numbers and all, has two stray quotes.
+            if len(written) > 1:
+                columns = zip(*(line.rstrip("\r\n").split("\t") for line in written), strict=False)
+                if any(all(map(str.isdigit, column)) for column in columns):
+                    break
+                note(f"{path}: read several lines between two quotes as one cell")
+        else:
+            return True
+    note(f"{path}: read its quotes as text, since they do not enclose whole cells")
+    return False

@@ -1,62 +1,144 @@
 """Each lesson's data in one shape, whether it is the default, a learner's file or a hub data set.
 
 A `source` is the name of a built-in data set or anything that `companion.corpus.Corpus` reads.
+`encoding` is for a file in a legacy encoding. Each loader prints what it read and what it left
+out, unless it is told to be `quiet`.
 """
 
-import itertools
-import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from companion.corpus import Corpus, Row, Source, find_column
+from companion.corpus import Conversation, Corpus, Message, Row, Source, find_column
+from companion.corpus.names import COLUMN_OPTION, PASSAGE, PROMPT
+from companion.corpus.turns import plain_text
 from companion.course import portuguese
 from companion.course.downloads import data_file
 from companion.course.paths import DATA
-from companion.errors import CompanionError
+from companion.errors import CompanionError, printable
 
 T = TypeVar("T")
-Turn = tuple[str, str]  # speaker, text
 
 _DOWNLOADED = {"pubmedqa": "pubmedqa.jsonl", "boolq": "boolq.jsonl", "mts-dialog": "mts-dialog.csv"}
 _GENERATED = ("booking-dialogues", "booking-records", "booking-requests")
-
-_DIALOGUE = ("turns", "messages", "conversations", "dialogue", "dialog", "conversation", "text")
-_PROMPT = ("prompt", "instruction", "question", "input")
-_ANSWER = ("answer", "completion", "response", "output", "long_answer")
-_PASSAGE = ("passage", "context", "contexts")
 _VERDICT = ("final_decision", "answer", "label")
-_SPEAKER_LINE = re.compile(r"^[ \t]*(\w[\w ]{0,20}):(?=\s)", re.MULTILINE)
 
 
-def texts(source: Source, limit: int, column: str | None = None) -> list[str]:
-    """Up to `limit` distinct documents."""
-    if source == "portuguese":
-        return _distinct(portuguese.documents(), limit)
-    return _distinct(filter(str.strip, _corpus(source).texts(column)), limit)
+def texts(
+    source: Source, limit: int, column: str | None = None, encoding: str | None = None
+) -> list[str]:
+    """Up to `limit` distinct documents. `column` holds the text."""
+    reading = _Reading(source, encoding)
+    found = (reading.valid(text) for text in reading.corpus.texts(column))
+    kept = reading.distinct((t if t.strip() else None for t in found), limit, "only spaces")
+    reading.report()
+    return kept
 
 
-def dialogues(source: Source, limit: int) -> list[list[Turn]]:
-    """Up to `limit` distinct dialogues of two turns or more, without any system prompt."""
-    found = _convert(source, _DIALOGUE, _turns)
-    return _distinct((turns for turns in found if len(turns) > 1), limit)
+def conversations(
+    source: Source, limit: int, column: str | None = None, encoding: str | None = None
+) -> list[list[Message]]:
+    """Up to `limit` distinct conversations with a reply. `column` holds the turns, or the answer.
+
+    Each message has a `role` (system, user, assistant or tool), a `text` and a `speaker`.
+    """
+    reading = _Reading(source, encoding)
+    found = (c.messages if c.exchange() else None for c in reading.conversations(column))
+    kept = reading.without_shared_system(reading.distinct(found, limit, "without a reply"))
+    reading.report()
+    return kept
 
 
-def pairs(source: Source, limit: int) -> list[dict[str, str]]:
-    """Up to `limit` rows of `prompt` and `answer`. A dialogue gives its first exchange."""
-    return _distinct(_convert(source, _PROMPT + _DIALOGUE, _pair), limit, lambda row: row["prompt"])
+def dialogues(
+    source: Source, limit: int, column: str | None = None, encoding: str | None = None
+) -> list[list[tuple[str, str]]]:
+    """Up to `limit` distinct dialogues of two turns or more, as pairs of a speaker and a text."""
+    reading = _Reading(source, encoding)
+
+    def turns(conversation: Conversation) -> list[tuple[str, str]] | None:
+        system, rest = _split_system(conversation.messages)
+        if system:
+            reading.corpus.note("left out the system prompts")
+        return [(message.speaker, message.text) for message in rest] if len(rest) > 1 else None
+
+    kept = reading.distinct(map(turns, reading.conversations(column)), limit, "without a reply")
+    reading.report()
+    return kept
 
 
-def questions(source: Source, limit: int) -> list[dict[str, str]]:
-    """Up to `limit` labelled rows of `question`, `passage` and a short lower-case `answer`."""
-    found = _convert(source, _PROMPT, _question)
-    return _distinct((row for row in found if row["answer"]), limit)
+def pairs(
+    source: Source,
+    limit: int,
+    column: str | None = None,
+    encoding: str | None = None,
+    *,
+    quiet: bool = False,
+) -> list[dict[str, str]]:
+    """Up to `limit` examples of a `prompt` and an `answer`, with no prompt twice.
+
+    A conversation gives the user's first request and the assistant's reply to it. `column` holds
+    the turns, or the answer.
+    """
+    reading = _Reading(source, encoding)
+
+    def exchange(conversation: Conversation) -> tuple[list[Message], list[Message]] | None:
+        found = conversation.exchange()
+        if found and sum(map(len, found)) < sum(bool(m.text) for m in conversation.messages):
+            reading.corpus.note("used only the first request and its reply of longer conversations")
+        return found
+
+    found = map(exchange, reading.conversations(column, prefer_pair=True))
+    lacking = "without a prompt or an answer"
+    kept = reading.distinct(found, limit, lacking, key=lambda pair: _joined(pair[0]))
+    prompts = reading.without_shared_system([prompt for prompt, _ in kept])
+    reading.report(quiet)
+    return [
+        {"prompt": _joined(prompt), "answer": _joined(answer)}
+        for prompt, (_, answer) in zip(prompts, kept, strict=True)
+    ]
+
+
+def questions(
+    source: Source,
+    limit: int,
+    column: str | None = None,
+    encoding: str | None = None,
+    *,
+    quiet: bool = False,
+) -> list[dict[str, str]]:
+    """Up to `limit` examples of a `question`, a `passage` and a short lower-case `answer`.
+
+    `column` holds the passage.
+    """
+    reading = _Reading(source, encoding)
+    passage = [column] if column and not reading.built_in else PASSAGE
+
+    def get(row: Row, names: Sequence[str]) -> str:
+        if (key := find_column(row, names)) is None:
+            raise CompanionError(
+                f"needs one of the columns {list(names)}, but has {list(row)}."
+                + f" Name the passage's with {COLUMN_OPTION}." * (names is passage)
+            )
+        return reading.valid(plain_text(row[key])).replace("\r\n", "\n").strip()
+
+    def question(row: Row) -> dict[str, str] | None:
+        verdict = get(row, _VERDICT).lower() if find_column(row, _VERDICT) else ""
+        example = {
+            "question": get(row, PROMPT),
+            "passage": re.sub(r"Context \(\d+\): ", "", get(row, passage)).replace("\n", " "),
+            "answer": {"true": "yes", "false": "no"}.get(verdict, verdict),
+        }
+        return example if verdict else None
+
+    found = reading.corpus.converted(question, [*PROMPT, *passage])
+    kept = reading.distinct(found, limit, f"without an answer in one of {list(_VERDICT)}")
+    reading.report(quiet)
+    return kept
 
 
 def records() -> list[Row]:
     """The generated booking sentences, each with its five fields."""
-    return list(_corpus("booking-records").rows())
+    return list(_Reading("booking-records", None).corpus.rows())
 
 
 def split(rows: Sequence[T], held_out: int) -> tuple[list[T], list[T]]:
@@ -70,93 +152,84 @@ def split(rows: Sequence[T], held_out: int) -> tuple[list[T], list[T]]:
     return list(rows[:-held_out]), list(rows[-held_out:])
 
 
-def _corpus(source: Source) -> Corpus:
-    if isinstance(source, str) and source in _DOWNLOADED:
-        return Corpus(data_file(_DOWNLOADED[source]))
-    if source in _GENERATED:
-        return Corpus(DATA / f"{str(source).replace('-', '_')}.jsonl")
-    return Corpus(source)
+class _Reading:
+    """One pass over a source, and what there is to tell the learner about it."""
+
+    def __init__(self, source: Source, encoding: str | None) -> None:
+        name = source if isinstance(source, str) else ""
+        self.built_in = name in (*_DOWNLOADED, *_GENERATED, "portuguese")
+        if name == "portuguese":
+            source = iter(portuguese.documents())
+        elif name in _DOWNLOADED:
+            source = data_file(_DOWNLOADED[name])
+        elif name in _GENERATED:
+            source = DATA / f"{name.replace('-', '_')}.jsonl"
+        self.corpus = Corpus(source, encoding=None if self.built_in else encoding)
+        self._of = f" of {name}" if self.built_in else ""
+        self._tally = ""
+
+    def valid(self, text: str) -> str:
+        """A tokenizer refuses text that has no UTF-8 form."""
+        return self.corpus.as_utf8(text).decode()
+
+    def conversations(self, column: str | None, **options: Any) -> Iterable[Conversation]:
+        for found in self.corpus.conversations(None if self.built_in else column, **options):
+            messages = tuple(m._replace(text=self.valid(m.text)) for m in found.messages)
+            yield Conversation(messages, found.prompt_length)
+
+    def distinct(
+        self, rows: Iterable[T | None], limit: int, lacking: str, key: Callable[[T], str] = repr
+    ) -> list[T]:
+        """Repeats are left out, so that no held-out row is also a training row.
+
+        None stands for a row that cannot be used, and `lacking` says why.
+        """
+        seen: dict[str, T] = {}
+        unusable = repeats = 0
+        for row in rows:
+            if row is None:
+                unusable += 1
+            elif key(row) in seen:
+                repeats += 1
+            elif len(seen) < limit:
+                seen[key(row)] = row
+            if len(seen) >= limit:
+                break
+        empty = self.corpus.empty_rows
+        read = f"{'the first ' * (len(seen) >= limit)}{self.corpus.rows_read + empty:,} rows"
+        skipped = f"{empty:,} empty" + f" and {unusable:,} {lacking}" * bool(unusable)
+        self._tally = (
+            f"Read {read}{self._of}: kept {len(seen):,}, skipped {skipped}, "
+            f"and dropped {repeats:,} as repeats."
+        )
+        if not seen:
+            raise CompanionError(f"The data has no usable rows. {self._account()}")
+        return list(seen.values())
+
+    def without_shared_system(self, examples: Sequence[Sequence[Message]]) -> list[list[Message]]:
+        """A system prompt that differs between examples is part of each, and stays."""
+        parts = list(map(_split_system, examples))
+        if parts[0][0] and len({_joined(system) for system, _ in parts}) == 1:
+            self.corpus.note("left out the system prompt, which is the same in every example")
+            return [rest for _, rest in parts]
+        return list(map(list, examples))
+
+    def report(self, quiet: bool = False) -> None:
+        if not quiet:
+            print(self._account())
+
+    def _account(self) -> str:
+        notes = () if self.built_in else self.corpus.notes
+        return printable("\n".join([self._tally, *(f"Note: {note}." for note in notes)]))
 
 
-def _convert(source: Source, names: Sequence[str], convert: Callable[[Row], T]) -> Iterator[T]:
-    for number, row in enumerate(_corpus(source).rows(names), 1):
-        try:
-            yield convert(row)
-        except CompanionError as error:
-            where = source if isinstance(source, str | Path) else "the data"
-            raise CompanionError(f"Row {number} of {where} {error}") from None
+def _split_system(messages: Sequence[Message]) -> tuple[list[Message], list[Message]]:
+    """The system messages that open a conversation, and the rest."""
+    count = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
+    return list(messages[:count]), list(messages[count:])
 
 
-def _distinct(rows: Iterable[T], limit: int, key: Callable[[T], str] = repr) -> list[T]:
-    """Repeats are left out, so that no held-out row is also a training row."""
-    seen: dict[str, T] = {}
-    fresh = (row for row in rows if key(row) not in seen)
-    for row in itertools.islice(fresh, limit):
-        seen[key(row)] = row
-    if not seen:
-        raise CompanionError("The data has no usable rows.")
-    return list(seen.values())
-
-
-def _get(row: Any, names: Sequence[str]) -> Any:
-    column = find_column(row, names) if isinstance(row, dict) else None
-    if column is None:
-        found = list(row) if isinstance(row, dict) else repr(row)[:60]
-        raise CompanionError(f"needs one of the columns {list(names)}, but has {found}.")
-    return row[column]
-
-
-def _text(value: Any) -> str:
-    """Lists and the hub's nested PubMedQA context become one string."""
-    if isinstance(value, dict):
-        return _text(_get(value, _PASSAGE))
-    if isinstance(value, list):
-        return " ".join(map(_text, value))
-    return "" if value is None else str(value).replace("\r\n", "\n").strip()
-
-
-def _turns(row: Row) -> list[Turn]:
-    value = _get(row, _DIALOGUE) or []
-    if isinstance(value, str) and value.lstrip().startswith("[{"):  # a list in a CSV cell
-        try:
-            value = json.loads(value)
-        except json.JSONDecodeError as error:
-            raise CompanionError(f"has turns that are not valid JSON: {error.msg}.") from None
-    if isinstance(value, str):
-        _, *parts = _SPEAKER_LINE.split(value)
-        turns = list(zip(parts[::2], parts[1::2], strict=True))
-        if len(turns) < 2:
-            raise CompanionError("is not a dialogue: it needs lines such as 'Speaker: text'.")
-    elif isinstance(value, list) and all(isinstance(turn, str) for turn in value):
-        turns = list(zip(itertools.cycle(["A", "B"]), value, strict=False))
-    else:
-        who, what = ("speaker", "role", "from"), ("text", "content", "value", "utterance")
-        turns = [
-            (_get(t, who), _get(t, what)) for t in (value if isinstance(value, list) else [row])
-        ]
-    # An opening "system" turn is an instruction; later on, it is the name of a speaker.
-    if turns and _text(turns[0][0]).lower() == "system":
-        turns = turns[1:]
-    return [(_text(speaker), _text(text)) for speaker, text in turns]
-
-
-def _pair(row: Row) -> dict[str, str]:
-    if not find_column(row, _PROMPT) and find_column(row, _DIALOGUE[:-1]):
-        prompt, answer = [*(text for _, text in _turns(row)), "", ""][:2]
-    else:
-        prompt, answer = _text(_get(row, _PROMPT)), _text(_get(row, _ANSWER))
-        if find_column(row, ["instruction"]) and find_column(row, ["input"]):  # Alpaca's layout
-            prompt = f"{prompt}\n{_text(_get(row, ['input']))}".strip()
-    if not prompt or not answer:
-        raise CompanionError("has an empty prompt or answer. Fill it in, or remove the row.")
-    return {"prompt": prompt, "answer": answer}
-
-
-def _question(row: Row) -> dict[str, str]:
-    column = find_column(row, _VERDICT)
-    verdict = _text(row[column]).lower() if column else ""
-    return {
-        "question": _text(_get(row, _PROMPT)),
-        "passage": re.sub(r"Context \(\d+\): ", "", _text(_get(row, _PASSAGE))).replace("\n", " "),
-        "answer": {"true": "yes", "false": "no"}.get(verdict, verdict),
-    }
+def _joined(messages: Sequence[Message]) -> str:
+    """Messages as one text. Where both sides speak, each message starts with its speaker."""
+    both_sides = len({message.role for message in messages} - {"system"}) > 1
+    return "\n".join(f"{m.speaker}: {m.text}" if both_sides else m.text for m in messages)

@@ -96,7 +96,7 @@ def raw_prefix_keys(model: PeftModel, batch_size: int) -> torch.Tensor:
 
 def _pretrain(steps: int, rng: random.Random) -> tuple[FalconForCausalLM, PreTrainedTokenizerFast]:
     records = data.records()[:_PRETRAINING_RECORDS]
-    questions = data.questions("boolq", 6000)[2000:]  # the lesson gets the first ones
+    questions = data.questions("boolq", 6000, quiet=True)[2000:]  # the lesson gets the first ones
     articles = [
         f"{' '.join(row['passage'].split()[:40])}\nQuestion: {row['question']}?"
         f"\n<verdict> {row['answer']}"

@@ -21,7 +21,17 @@ from companion.training.padding import IGNORED
 NAMES = "healthy", "A", "B", "C", "D", "E"
 
 
-def admit(name: str, *, model_id: str, data: str, rows: int, held_out: int, **args: Any) -> Trainer:
+def admit(
+    name: str,
+    *,
+    model_id: str,
+    data: str,
+    rows: int,
+    held_out: int,
+    column: str | None = None,
+    encoding: str | None = None,
+    **args: Any,
+) -> Trainer:
     """A Trainer for lesson 05's task. All but "healthy" have one thing wrong."""
     if name not in NAMES:
         raise CompanionError(f"There is no run {name!r}. Choose from {', '.join(NAMES)}.")
@@ -41,9 +51,8 @@ def admit(name: str, *, model_id: str, data: str, rows: int, held_out: int, **ar
             "labels": [*labels[1:], IGNORED] if name == "A" else labels,
         }
 
-    train_rows, test_rows = course_data.split(
-        [*map(encode, course_data.pairs(data, rows))], held_out
-    )
+    pairs = course_data.pairs(data, rows, column, encoding, quiet=name != "healthy")
+    train_rows, test_rows = course_data.split([*map(encode, pairs)], held_out)
     model = AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.float32)
     model.loss_type = "ForCausalLM"
     model.config.pad_token_id = model.generation_config.pad_token_id = tokenizer.pad_token_id

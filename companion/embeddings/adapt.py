@@ -21,7 +21,7 @@ from companion.embeddings.stream import Stream
 from companion.errors import CompanionError
 from companion.folders import MODEL_FILES, user_path, whole_folder
 from companion.heap import free_memory
-from companion.tokenizer.count import is_count_table
+from companion.tokenizer.stored_counts import is_count_table
 from companion.tokenizer.vocabulary import Vocabulary
 
 _HELD_OUT = 8  # passages

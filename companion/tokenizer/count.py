@@ -15,11 +15,11 @@ import pyarrow
 from tqdm import tqdm
 
 from companion.corpus import Corpus, Source
-from companion.errors import CompanionError
+from companion.errors import CompanionError, printable
 from companion.folders import whole_file
-from companion.tokenizer import words
+from companion.tokenizer import stored_counts, words
 
-_BLOCKS_PER_ROUND = 256
+_BLOCKS_PER_ROUND = 160
 _SPARE_ROWS = 4_000_000  # partial counts that may pile up before they are summed
 # Text is never normalized. These are hard to see in an editor, so they are reported when common.
 _INVISIBLE = {
@@ -44,7 +44,7 @@ class Summary:
         read = f"Read {self.rows:,} rows of text, and skipped {self.empty_rows:,} that were empty."
         notes = (f"Note: {note}." for note in self.notes)
         found = f"Found {self.distinct_words:,} distinct words."
-        return "\n".join([read, found, *notes, f"Wrote {self.path}"])
+        return printable("\n".join([read, found, *notes, f"Wrote {self.path}"]))
 
 
 def count_words(
@@ -68,7 +68,8 @@ def count_words(
         whole_file(out, overwrite=overwrite, inputs=corpus.files) as file,
         counted(corpus, column, progress) as counts,
     ):
-        counts.db.sql("FROM counts ORDER BY count DESC, word").write_parquet(str(file))
+        ordered = counts.db.sql("FROM counts ORDER BY count DESC, word")
+        stored_counts.write(pyarrow.RecordBatchReader.from_stream(ordered), counts.sources, file)
         return counts.summary(out)
 
 
@@ -84,6 +85,7 @@ class Counts:
 
     def __init__(self, db: duckdb.DuckDBPyConnection, corpus: Corpus) -> None:
         self.db, self._corpus = db, corpus
+        self.sources: set[str] = set()  # the fingerprints of the files that were counted
         self._compact_at = _SPARE_ROWS
         db.execute("CREATE TABLE parts (word VARCHAR, count BIGINT)")
 
@@ -96,27 +98,28 @@ class Counts:
         return Summary(Path(out), corpus.rows_read, corpus.empty_rows, distinct, (*corpus.notes,))
 
     def add_text(self, chunks: Iterable[bytes], progress: bool) -> None:
-        """Count one round of blocks while the next is being read."""
+        """Count one round of blocks while the next is being read and split."""
         pending: Future[None] | None = None
-        arrays, lone_spaces = [], 0
+        split_blocks = []
         interval = 0.2 if sys.stderr.isatty() else 30  # a log wants few lines
         bar = tqdm(
             desc="Counting", unit="B", unit_scale=True, mininterval=interval, disable=not progress
         )
+        threads = self.ask("SELECT current_setting('threads')")
+        self.db.execute(f"SET threads = {max(1, threads - 1)}")  # splitting takes a core
         with bar, ThreadPoolExecutor(1) as pool:
-            for array, lone in words.blocks(chunks):
-                arrays.append(array)
-                lone_spaces += lone
-                bar.update(array.buffers()[-1].size)
-                if len(arrays) == _BLOCKS_PER_ROUND:
+            for block in words.blocks(chunks):
+                split_blocks.append(words.split(block))
+                bar.update(len(block))
+                if len(split_blocks) == _BLOCKS_PER_ROUND:
                     if pending:
                         pending.result()
-                    pending, arrays = pool.submit(self._add_blocks, arrays), []
+                    pending, split_blocks = pool.submit(self._add_blocks, split_blocks), []
             if pending:
                 pending.result()
-            self._add_blocks(arrays)
-        if lone_spaces:
-            self.db.execute(f"INSERT INTO parts VALUES ('▁', {lone_spaces})")
+        self.db.execute(f"SET threads = {threads}")
+        if split_blocks:
+            self._add_blocks(split_blocks)
 
     def add_table(self, path: Path) -> None:
         import pyarrow.parquet
@@ -148,14 +151,13 @@ class Counts:
             if (share := self.ask(f"SELECT {found} / sum(count) FROM counts") or 0) > 0.01:
                 self._corpus.note(f"{share:.0%} of the words {what}")
 
-    def _add_blocks(self, arrays: list[pyarrow.Array]) -> None:
-        if arrays:
-            table = pyarrow.Table.from_batches(
-                [pyarrow.record_batch([a], ["text"]) for a in arrays]
-            )
-            self.db.register("blocks", _Stream(table))
-            self._insert(words.COUNT_SQL)
-            self.db.unregister("blocks")
+    def _add_blocks(self, split_blocks: list[words.Split]) -> None:
+        tables = words.tables(split_blocks)
+        for name, table in tables.items():
+            self.db.register(name, _Stream(table))
+        self._insert(words.COUNT_SQL)
+        for name in tables:
+            self.db.unregister(name)
 
     def _insert(self, query: str) -> None:
         """Add partial counts. Summing them now and then keeps the disk's use bounded too."""
@@ -182,7 +184,8 @@ def counted(corpus: Corpus, column: str | None, progress: bool) -> Iterator[Coun
                 # Only if it is on: in Jupyter without ipywidgets, touching the setting fails.
                 if counts.ask("SELECT current_setting('enable_progress_bar')"):
                     db.execute("SET enable_progress_bar = false")
-                tables = corpus.take_files(is_count_table)
+                tables = corpus.take_files(stored_counts.is_count_table)
+                counts.sources = stored_counts.distinct_sources(corpus, tables, column)
                 for path in tables:
                     counts.add_table(path)
                 if tables:
@@ -195,24 +198,7 @@ def counted(corpus: Corpus, column: str | None, progress: bool) -> Iterator[Coun
                 f"Counting ran out of room: {str(error).splitlines()[0]}\n"
                 "Free some disk space, or set TMPDIR to a folder on a larger disk."
             ) from None
-        except RuntimeError as error:
-            if isinstance(error.__cause__, KeyboardInterrupt):  # how DuckDB reports Ctrl-C
+        except (RuntimeError, OSError, duckdb.InterruptException) as error:
+            if "Query interrupted" in str(error):  # how DuckDB reports Ctrl-C
                 raise KeyboardInterrupt from None
             raise
-
-
-def is_count_table(path: Path) -> bool:
-    if path.suffix.lower() != ".parquet":
-        return False
-    import pyarrow.parquet
-
-    try:
-        schema = pyarrow.parquet.read_schema(path)
-    except (OSError, pyarrow.ArrowException):
-        return False  # the reader will say what is wrong with it
-    if sorted(name.lower() for name in schema.names) != ["count", "word"]:
-        return False
-    kinds = {field.name.lower(): field.type for field in schema}
-    if not pyarrow.types.is_integer(kinds["count"]) or "string" not in str(kinds["word"]):
-        raise CompanionError(f"In {path}, `word` must hold strings and `count` whole numbers.")
-    return True

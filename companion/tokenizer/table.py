@@ -14,7 +14,7 @@ from companion.tokenizer.export import literal_patterns
 # sentencepiece never joins a digit to anything, nor a letter to punctuation. Cutting words there
 # leaves every possible pair's count as it was, and makes `cat`, `cat,` and `cat.` one entry. The
 # classes need not be complete: a boundary that is missed here is still respected there.
-_LETTER = "[A-Za-zÀ-ÖØ-öø-ɏΑ-Ρα-ωА-яก-ฺเ-๎ぁ-ゖァ-ヺ一-龥가-힣]"
+_LETTER = "[A-Za-zÀ-ÖØ-öø-ɏΆΈ-ΊΌΎ-ΡΣ-ώА-яก-ฺเ-๎ぁ-ゖァ-ヺ一-龥가-힣]"
 _PUNCTUATION = r"[!-/:-@\[-`{-~“”‘’«»—–…。，、！？：；（）「」]"
 _CUTS = [
     (f"({_LETTER})({_PUNCTUATION})", r"\1 \2"),
@@ -75,11 +75,12 @@ def _sample(counts: Counts, budget: float) -> str:
 
 def lines(counts: Counts) -> Iterator[bytes]:
     """`training` as sentencepiece's `word<TAB>count` entries. They outlive the connection."""
-    entries = pyarrow.table(
+    reader = pyarrow.RecordBatchReader.from_stream(  # pyarrow.table would import pandas
         counts.db.sql(f"""
             SELECT encode(
                 replace(replace(word, chr(10), '<unk>'), chr(9), '{TAB}') || chr(9) || count
             ) FROM training
         """)
     )
-    return (line for batch in entries.to_batches(2**13) for line in batch[0].to_pylist())
+    batches = reader.read_all().to_batches(2**13)
+    return (line for batch in batches for line in batch[0].to_pylist())

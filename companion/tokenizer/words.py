@@ -3,43 +3,93 @@
 To sentencepiece, each line starts with one extra space, and a word is a run of spaces with
 whatever follows up to the next space. A plain split at spaces gives the same words once two bytes
 trade places: a line end becomes a space, and each space after a word's first becomes a line end.
+
+Most words fit in eight bytes. Each of those is read as one integer, because sorting integers
+counts them several times faster than hashing strings does. The longer words stay strings.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy
 import pyarrow
+import pyarrow.compute
+
+Split = tuple[numpy.ndarray, pyarrow.Array]  # a block's short words and its long ones
 
 BLOCK = 2**18  # bytes; small enough for the processor's cache
-_STRING = 2**12  # bytes in each of the strings that DuckDB splits
 LONGEST_WORD = 2**13  # bytes; a longer run with no space is cut as if a line ended there
 _SPACE, _LINE_END = b" \n"
+_KEY = numpy.dtype("<u8")
+_EIGHT_SPACES = numpy.frombuffer(b" " * 8, _KEY)[0]
+_FIRST_BYTES = numpy.array([256**length - 1 for length in range(9)], _KEY)  # a mask for each length
 
-# The words in a relation `blocks`, each with its leading spaces spelt as sentencepiece spells them.
+# The words in the two `tables`, with their leading spaces as sentencepiece spells them.
 COUNT_SQL = """
-    SELECT '▁' || replace(word, chr(10), '▁') AS word, count FROM (
-        SELECT word, count(*) AS count
-        FROM (SELECT unnest(string_split(text, ' ')) AS word FROM blocks) GROUP BY word
-    ) WHERE word != ''
+    SELECT '▁' || replace(rtrim(word, ' '), chr(10), '▁') AS word, count FROM (
+        FROM short_words UNION ALL SELECT word, count(*) FROM long_words GROUP BY word
+    )
 """
 
 
-def blocks(chunks: Iterable[bytes]) -> Iterator[tuple[pyarrow.Array, int]]:
-    """Yield strings for `COUNT_SQL`, and the number of words that are one lone space.
-
-    Those split to an empty string, as blank lines do, so they are counted here.
-    """
+def blocks(chunks: Iterable[bytes]) -> Iterator[bytearray]:
+    """The same text in blocks that no word reaches across."""
     buffer = bytearray()
     for chunk in chunks:
         for start in range(0, len(chunk), BLOCK):
             buffer += chunk[start : start + BLOCK]
             while len(buffer) > BLOCK:
                 end = _last_boundary(buffer)
-                yield _swapped(buffer[:end])
+                yield buffer[:end]
                 # The start of a block counts as a word's first space, so one is dropped here.
                 del buffer[: end + (buffer[end] in b" \n")]
     if buffer:
-        yield _swapped(buffer)
+        yield buffer
+
+
+def split(block: bytearray) -> Split:
+    """An integer for each short word, and a string, with its closing space, for each long one."""
+    text = block + b"\n" + bytes(7)  # so that eight bytes can be read from the start of any word
+    data = numpy.frombuffer(text, numpy.uint8)
+    is_space, is_line_end = data == _SPACE, data == _LINE_END
+    is_gap = is_space | is_line_end
+    further_space = is_space & numpy.concatenate([[True], is_gap[:-1]])
+    ends = numpy.flatnonzero(is_gap ^ further_space)
+    data ^= (is_line_end | further_space).view(numpy.uint8) * (_SPACE ^ _LINE_END)
+
+    offsets = numpy.concatenate([[0], ends + 1])
+    starts = offsets[:-1]
+    lengths = ends - starts
+    is_short, is_long = lengths <= 8, lengths > 8
+    # An empty word is a lone space if a space opened it. Otherwise it is a blank line.
+    empty = numpy.flatnonzero(lengths == 0)
+    is_short[empty] = is_space[starts[empty] - 1]
+    short = numpy.flatnonzero(is_short)
+    eight_bytes_at = numpy.ndarray(len(text) - 7, _KEY, text, strides=(1,))
+    # No word holds a space now, so spaces can pad it. The XOR makes that padding all zero bits.
+    keys = eight_bytes_at[starts.take(short)] ^ _EIGHT_SPACES
+    keys &= _FIRST_BYTES.take(lengths.take(short))
+
+    for word in numpy.flatnonzero(lengths > LONGEST_WORD)[::-1]:
+        cuts = [starts[word]]
+        while ends[word] - cuts[-1] > LONGEST_WORD:
+            cuts.append(_character_start(text, cuts[-1] + LONGEST_WORD))
+        offsets = numpy.insert(offsets, word + 1, cuts[1:])
+        is_long = numpy.insert(is_long, word, [True] * (len(cuts) - 1))
+    wanted = _array(pyarrow.bool_(), len(is_long), numpy.packbits(is_long, bitorder="little"))
+    pool = pyarrow.system_memory_pool()  # Arrow's own pool would keep the memory after counting
+    return keys, pyarrow.compute.filter(_strings(offsets, data), wanted, memory_pool=pool)
+
+
+def tables(split_blocks: Sequence[Split]) -> dict[str, pyarrow.Table]:
+    """The tables for `COUNT_SQL`: the short words with their counts, and every long word."""
+    keys, long_words = zip(*split_blocks, strict=True)
+    distinct, counts = numpy.unique(numpy.concatenate(keys), return_counts=True)
+    short_words = _strings(numpy.arange(len(distinct) + 1) * 8, distinct ^ _EIGHT_SPACES)
+    counted = _array(pyarrow.int64(), len(counts), counts.astype(numpy.int64))
+    return {
+        "short_words": pyarrow.Table.from_arrays([short_words, counted], ["word", "count"]),
+        "long_words": pyarrow.Table.from_arrays([pyarrow.chunked_array(long_words)], ["word"]),
+    }
 
 
 def _last_boundary(buffer: bytearray) -> int:
@@ -50,34 +100,16 @@ def _last_boundary(buffer: bytearray) -> int:
     return end or _character_start(buffer, BLOCK)
 
 
-def _character_start(text: bytes | bytearray, at: int) -> int:
+def _character_start(text: bytearray, at: int) -> int:
     while text[at] & 0xC0 == 0x80:
         at -= 1
     return at
 
 
-def _swapped(block: bytearray) -> tuple[pyarrow.Array, int]:
-    data = numpy.frombuffer(block + b"\n", numpy.uint8)
-    spaces, line_ends = data == _SPACE, data == _LINE_END
-    follows_gap = numpy.concatenate([[True], (spaces | line_ends)[:-1]])
-    ends = numpy.flatnonzero(line_ends)
-    lone_spaces = numpy.count_nonzero(spaces[ends - 1] & ~follows_gap[ends - 1])
-    data[numpy.flatnonzero(spaces & follows_gap)] = _LINE_END
-    data[ends] = _SPACE
-
-    text = data.tobytes()
-    offsets = _offsets(text)
-    buffers = map(pyarrow.py_buffer, (numpy.array(offsets, numpy.int32), text))
-    return pyarrow.StringArray.from_buffers(len(offsets) - 1, *buffers), int(lone_spaces)
+def _strings(offsets: numpy.ndarray, data: numpy.ndarray) -> pyarrow.Array:
+    return _array(pyarrow.string(), len(offsets) - 1, offsets.astype(numpy.int32), data)
 
 
-def _offsets(text: bytes) -> list[int]:
-    """Where to cut `text` into strings: between words, and inside a word that is too long."""
-    offsets = [0]
-    while (end := text.find(b" ", offsets[-1] + _STRING)) >= 0:
-        start = max(offsets[-1], text.rfind(b" ", offsets[-1], end) + 1)
-        while end - start > LONGEST_WORD:
-            start = _character_start(text, start + LONGEST_WORD)
-            offsets.append(start)
-        offsets.append(end)
-    return [*offsets, len(text)]
+def _array(kind: pyarrow.DataType, length: int, *buffers: numpy.ndarray) -> pyarrow.Array:
+    """An Arrow array over numpy's memory. `pyarrow.array` would import pandas."""
+    return pyarrow.Array.from_buffers(kind, length, [None, *map(pyarrow.py_buffer, buffers)])

@@ -1,14 +1,17 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
 import datasets
 import pandas as pd
+import pyarrow
 import pytest
 
 from companion import CompanionError
-from companion.corpus import Corpus, decoding, records
+from companion.corpus import Corpus, formats, scanner
 
 LINES = ["Olá, mundo; até já", '"Sim" disse ela', "  indented\u2028text", "NA"]
 TEXTS = [*LINES, "two\nlines, one row"]
@@ -63,7 +66,7 @@ def test_files_as_people_save_them(tmp_path, name, encoding, newline):
 
 @pytest.mark.parametrize("name", ["array.json", "strings.json", "wrapped.json", "a.jsonl"])
 def test_large_json_is_streamed_to_the_same_rows(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(records, "_SMALL", 10)
+    monkeypatch.setattr(scanner, "_CHUNK", 3)
     (tmp_path / name).write_text(FILES[name], encoding="utf-16")
     assert read(tmp_path / name) == TEXTS
     (tmp_path / name).write_text(FILES[name][:-5])
@@ -73,7 +76,7 @@ def test_large_json_is_streamed_to_the_same_rows(tmp_path, monkeypatch, name):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 100])
 def test_the_tally_does_not_depend_on_the_chunk_size(tmp_path, monkeypatch, size):
-    monkeypatch.setattr(decoding, "_CHUNK", size)
+    monkeypatch.setattr(formats, "_CHUNK", size)
     (tmp_path / "a.txt").write_text("\nab\r\n\n\n \n\ufeffé", newline="")
     corpus = Corpus(tmp_path / "a.txt")
     assert b"".join(corpus.chunks()).decode() == "\nab\n\n\n \né\n"
@@ -88,6 +91,39 @@ def test_objects_and_parquet(tmp_path):
     sources += [frame, frame["text"], iter(ROWS), TEXTS, iter([TEXTS[:2], TEXTS[2:]])]
     for source in [*sources, tmp_path / "a.parquet"]:
         assert read(source) == TEXTS
+
+
+@pytest.mark.parametrize("ending", ["gz", "bz2", "xz", "zst"])
+def test_compressed_files_whole_and_cut_short(tmp_path, ending):
+    codec = {"gz": gzip, "bz2": bz2, "xz": lzma, "zst": pyarrow.Codec("zstd")}[ending]
+    packed, path = bytes(codec.compress(JSONL.encode())), tmp_path / f"a.jsonl.{ending}"
+    path.write_bytes(packed + packed)  # as `cat` joins two
+    assert read(path) == read(tmp_path) == TEXTS * 2
+    path.write_bytes(packed[:-9])
+    with pytest.raises(CompanionError, match="Cannot read"):
+        read(path)
+
+
+def test_saved_data_sets_and_arrow_files(tmp_path):
+    dataset = datasets.Dataset.from_list(ROWS)
+    dataset.with_format("numpy").save_to_disk(tmp_path / "in" / "one", num_shards=2)
+    datasets.load_from_disk(tmp_path / "in" / "one").map(dict)  # this leaves a cache file there
+    datasets.DatasetDict(train=dataset, test=dataset).save_to_disk(tmp_path / "two")
+    pd.DataFrame(ROWS).to_feather(tmp_path / "a.arrow")
+    for name in ("in", "in/one", "two", "two/test", "two/train/*.arrow", "a.arrow"):
+        assert read(tmp_path / name) == TEXTS
+
+
+def test_linked_folders_are_read_once(tmp_path):
+    for name in ("corpus/a.txt", "elsewhere/b.txt"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(name)
+    links = {"b": "../elsewhere", "c": "../elsewhere", "loop": ".", "d.txt": "a.txt", "e": "gone"}
+    for name, target in links.items():
+        (tmp_path / "corpus" / name).symlink_to(target)
+    corpus = Corpus(tmp_path / "corpus")
+    assert list(corpus.texts()) == ["corpus/a.txt", "elsewhere/b.txt"]
+    assert sum("skipped" in note for note in corpus.notes) == 4
 
 
 def test_a_data_set_repository_with_a_config_and_a_split(tmp_path, monkeypatch):
@@ -148,6 +184,8 @@ def test_a_legacy_encoding_is_refused_with_the_option_that_reads_it(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', None, "line 3"),
         ("a.jsonl", b'{"text": ["a"]}\n', None, "holds a list"),
         ("a.txt", bytes(range(256)), None, "binary"),
+        ("a.txt", "id\ttext\r\n1\tOlá\r\n".encode("utf-16"), None, r"is a table.*\.tsv"),
+        ("a.txt", "Привет, как дела".encode("utf-16-le"), None, "--encoding"),
         ("a.parquet", b"not parquet", None, "Parquet"),
         ("a.txt.gz", gzip.compress(b"hello\n" * 9000)[:-20], None, "Cannot read"),
     ],

@@ -282,3 +282,29 @@ def test_a_table_of_word_counts_is_not_taken_for_text(tiny, portuguese, tmp_path
     companion.count_words(portuguese, tmp_path / "counts.parquet", progress=False)
     with pytest.raises(CompanionError, match="running text"):
         extend(*tiny(), tmp_path / "counts.parquet")
+
+
+def test_overwriting_removes_an_older_model_s_files_and_no_others(tiny, portuguese, tmp_path):
+    older, older_tokenizer = tiny()
+    older.save_pretrained(tmp_path, max_shard_size="50KB")
+    older_tokenizer.chat_template = "{{ messages }}"
+    older_tokenizer.save_pretrained(tmp_path)
+    theirs = ["README.md", "adapter_config.json", "model-best.safetensors", "run/model.safetensors"]
+    (tmp_path / "run").mkdir()
+    for name in [*theirs, "tokenizer.model"]:
+        (tmp_path / name).write_text("kept")
+    chats = [
+        {"id": "chat_0a", "messages": [{"role": "user", "content": text}]}
+        for text in portuguese[:40]
+    ]
+    result = extend(*tiny("gpt2", "bytes"), chats, tmp_path, steps=0, overwrite=True)
+    assert result.corpus.size > 2000 and "also holds an adapter" in result.notes[-1]
+    assert [(tmp_path / name).read_text() for name in theirs] == ["kept"] * 4
+    assert {path.name for path in tmp_path.iterdir()} - {*theirs, "run"} == {
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "new_token_ids.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    }

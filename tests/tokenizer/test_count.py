@@ -1,4 +1,7 @@
+import os
 import re
+import signal
+import threading
 from collections import Counter
 from unittest.mock import patch
 
@@ -26,15 +29,17 @@ def read(path):
 @settings(max_examples=150)
 @given(
     parts=st.lists(
-        st.sampled_from(["a ", " ", "\n", "é\n", "日 ", "\t ", "b  ", "\0 "]), max_size=60
+        st.sampled_from(["a ", " ", "\n", "é\n", "日 ", "\t ", "b  ", "\0 ", "abcd", "日é"]),
+        max_size=60,
     ),
     block=st.integers(70, 100),
 )
 def test_counts_follow_the_rule_wherever_the_blocks_end(parts, block):
     text = "".join(parts) * 3
-    text = re.sub(" {40,}", " ", text)  # no word may outgrow these tiny blocks
+    text = re.sub("[^ \n]{13,}", "abcdefghi", text)  # no word may outgrow these tiny blocks
+    text = re.sub(" {30,}", " ", text)
     with (
-        patch.multiple(words, BLOCK=block, _STRING=7),
+        patch.object(words, "BLOCK", block),
         patch.object(count, "_BLOCKS_PER_ROUND", 2),
         count.counted(Corpus(iter([text])), None, progress=False) as counts,
     ):
@@ -107,3 +112,47 @@ def test_an_existing_table_is_kept_without_overwrite(tmp_path):
 def test_invisible_differences_are_reported(tmp_path, text, notes):
     summary = count_words([text], tmp_path / "a.parquet")
     assert all(part in note for part, note in zip(notes, summary.notes, strict=True))
+
+
+@pytest.mark.parametrize("length", [7, 8, 9, 16, 17])
+def test_words_on_both_sides_of_the_eight_byte_key_stay_apart(tmp_path, length):
+    stem = "x" * (length - 1)
+    text = f"{stem}a {stem}b {stem}\0 {stem}  {stem} {stem}é\n \n{stem}a "
+    count_words([text], tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == by_the_documented_rule(text)
+
+
+def test_text_is_never_counted_twice(tmp_path):
+    folder = tmp_path / "corpus"
+    folder.mkdir()
+    for name in "ab":
+        (folder / f"{name}.txt").write_text(f"{name} word")
+        count_words(folder / f"{name}.txt", tmp_path / "counts" / f"{name}.parquet")
+    count_words(tmp_path / "counts", tmp_path / "counts" / "all.parquet")
+    count_words(folder / "a.txt", folder / "a.parquet")
+    for source in (folder, f"{folder}/*"):
+        with pytest.raises(
+            CompanionError, match=r"both a table of word counts, a\.parquet, and text"
+        ):
+            count_words(source, tmp_path / "out.parquet")
+    for source in (sorted(folder.iterdir()), tmp_path / "counts"):  # the first is a shell's glob
+        with pytest.raises(CompanionError, match="counted twice"):
+            count_words(source, tmp_path / "out.parquet")
+    count_words([folder / "a.parquet", folder / "b.txt"], tmp_path / "out.parquet")
+    assert read(tmp_path / "out.parquet") == {"▁a": 1, "▁b": 1, "▁word": 2}
+
+
+def test_chat_data_gives_the_words_of_its_turns(tmp_path):
+    turns = [{"role": "user", "content": "Hi there"}, {"role": "assistant", "content": "Hi"}]
+    for column in (None, "messages"):
+        rows = [{"id": "chat_0a", "messages": turns}]
+        count_words(rows, tmp_path / "a.parquet", column=column, overwrite=True)
+        assert read(tmp_path / "a.parquet") == {"▁Hi": 2, "▁there": 1}
+
+
+def test_ctrl_c_inside_a_query_is_a_keyboard_interrupt():
+    ctrl_c = threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT])
+    with pytest.raises(KeyboardInterrupt), count.counted(Corpus(["a"]), None, False) as counts:
+        ctrl_c.start()
+        for _ in range(1000):  # DuckDB may finish a query before it looks for a signal
+            counts.ask("SELECT count(DISTINCT hash(range)) FROM range(2000000)")

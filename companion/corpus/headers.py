@@ -1,0 +1,91 @@
+"""Find the header of a CSV file or a worksheet, and name the cells under it."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import multimode
+from typing import NamedTuple
+
+from companion.corpus.names import COLUMN_OPTION, Note, Row, fold
+from companion.errors import CompanionError
+
+SAMPLE_ROWS = 200
+_LAST_HEADER = 20  # the header is among this many rows that hold something
+_NUMBER = re.compile(r"[-+]?\d[\d.,]*")
+_NAME = re.compile(r"[^\W\d][\w.-]*(?<!\.)( [A-Z]\w*| text)?")  # frase, or Review Text
+
+Cells = list[str]
+
+
+class Header(NamedTuple):
+    place: int  # among the rows of the sample
+    evident: bool
+    named: bool  # it holds one of the names that the caller is looking for
+
+
+def find_header(sample: Sequence[Cells], names: Sequence[str]) -> Header | None:
+    """The first row that is as wide as the table, unless another is clearly the header."""
+    rows = {i: [*map(str.strip, row)] for i, row in enumerate(sample) if "".join(row).strip()}
+    if not rows:
+        return None
+    width = {i: max(n for n, cell in enumerate(cells, 1) if cell) for i, cells in rows.items()}
+    first = next(i for i in rows if width[i] >= max(multimode(width.values())))
+    columns = itertools.zip_longest(*(cells for i, cells in rows.items() if i > first))
+    usual = [multimode(map(_kind, filter(None, column))) for column in columns]
+
+    def stands_out(i: int) -> bool:
+        """Row `i` holds no number, and has a name above prose or words above numbers."""
+        pairs = [(_kind(cell), below) for cell, below in zip(rows[i], usual, strict=False) if cell]
+        differs = any(b == ["number"] or (kind, b) == ("name", ["prose"]) for kind, b in pairs)
+        return differs and all(kind != "number" for kind, _ in pairs)
+
+    # A cell of data may say "text" too, so a row needs more than a wanted name to be the header.
+    wanted = set(map(fold, names))
+    for i in [i for i in list(rows)[:_LAST_HEADER] if wanted.intersection(map(fold, rows[i]))]:
+        others = [cell for cell in rows[i] if fold(cell) not in wanted]
+        has_sentence = any(cell.count(" ") > 2 for cell in others)
+        like_data = has_sentence or (rows[i][0] in others and _kind(rows[i][0]) == "number")
+        widest_yet = all(width[j] < width[i] for j in rows if j < i)
+        opens_table = widest_yet and (i >= first or not stands_out(first))
+        set_apart = i > first and (
+            i - 1 not in rows or ["number"] in usual or (width[i] == 1 and not stands_out(first))
+        )
+        if (opens_table and not like_data) or ((opens_table or set_apart) and stands_out(i)):
+            return Header(i, True, True)
+    return Header(first, stands_out(first) or "".join(rows[first]) == "0", False)  # pandas' name
+
+
+def not_evident(cells: Cells, where: object) -> CompanionError:
+    shown = [cell.strip()[:60] for cell in cells if cell.strip()]
+    return CompanionError(
+        f"Cannot tell whether {shown} is the header of {where}, or its first row of data. If it is "
+        f"the header, name one of its columns with {COLUMN_OPTION}. If not, add a header, or save "
+        "a single column as a .txt file."
+    )
+
+
+def named_rows(rows: Iterator[Cells], where: object, note: Note) -> Iterable[Row]:
+    """Yield the rows that follow the first, with the first as their names."""
+    header = [cell.strip() for cell in next(rows)]
+    if twice := [name for name, count in Counter(header).items() if name and count > 1]:
+        raise CompanionError(f"{where} has more than one column named {twice[0]!r}. Rename one.")
+    for cells in rows:
+        if len(header) > 1 and [cell.strip().lstrip("\ufeff") for cell in cells] == header:
+            note(f"{where}: skipped a repeat of the header")
+            continue
+        row = {}
+        for name, cell in itertools.zip_longest(header, cells, fillvalue=""):
+            if name:
+                row[name] = cell
+            elif any(map(str.isalpha, cell)):
+                note(f"{where}: left out the words in a column that has no name")
+        yield row
+        if header[0] and row[header[0]] in ("Total", "TOTAL"):
+            note(f"{where}: a row that looks like a row of totals was read like the others")
+
+
+def _kind(cell: str) -> str:
+    """A name's limit is in bytes, so that a sentence of Chinese does not pass for one word."""
+    is_name = len(cell.encode()) <= 30 and _NAME.fullmatch(cell)
+    return "number" if _NUMBER.fullmatch(cell) else "name" if is_name else "prose"
