@@ -1,6 +1,7 @@
-"""Time four ways of training a 32,000-piece tokenizer, each as a whole process.
+"""Time five ways of training a 32,000-piece tokenizer, each as a whole process.
 
 Usage: python benchmarks/train_tokenizer.py NLTK_CORPORA_FOLDER
+It needs gigabpe, which nothing else in the project uses: pip install gigabpe==0.1.0
 """
 
 import functools
@@ -27,6 +28,10 @@ RIVALS = {
 import sentencepiece
 sentencepiece.SentencePieceTrainer.train(input=text, model_prefix=out + "/tokenizer",
     vocab_size=32000, max_sentence_length=2**30, **{LLAMA_OPTIONS})""",
+    "gigabpe": """
+import gigabpe
+gigabpe.train_tokenizer([text], vocab_size=32000, output=out + "/tokenizer.json",
+    pretokenizer="bytelevel")""",
     "SentencePieceBPETokenizer": """
 from tokenizers import SentencePieceBPETokenizer
 tokenizer = SentencePieceBPETokenizer()
@@ -37,7 +42,8 @@ from companion.course.retraining import llama_tokenizer
 lines = (line.rstrip("\\n") for line in open(text, encoding="utf-8"))
 llama_tokenizer().train_new_from_iterator(lines, 32000).save_pretrained(out)""",
 }
-REPEATS = {"companion": 3, "sentencepiece": 3}
+# These take turns, so that a machine whose speed drifts slows all of them alike.
+PAIRED, ROUNDS = ("companion", "sentencepiece", "gigabpe"), 5
 
 
 def run(method: str, text: Path, out: Path) -> tuple[float, float, str | None]:
@@ -83,13 +89,19 @@ def pieces(folder: Path) -> list[str]:
     return [model.id_to_piece(i) for i in range(len(model))]
 
 
+def spread(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
+
+
 def compare(corpora: Path, scratch: Path, copies: int) -> None:
     text = scratch / "corpus.txt"
     held_out = corpus.write(corpora, text, copies)
     print(f"\n{text.stat().st_size / 1e6:.0f} MB")
+    rounds = [{m: run(m, text, scratch / m) for m in PAIRED} for _ in range(ROUNDS)]
     for method in ("companion", *RIVALS):
-        runs = [run(method, text, scratch / method) for _ in range(REPEATS.get(method, 1))]
-        seconds, megabytes = statistics.median(r[0] for r in runs), max(r[1] for r in runs)
+        runs = [r[method] for r in rounds if method in r] or [run(method, text, scratch / method)]
+        seconds = statistics.median(r[0] for r in runs)
+        megabytes = statistics.median(r[1] for r in runs)
         printed = runs[0][2]
         result = "stopped at the cap"
         if printed is not None:
@@ -97,6 +109,10 @@ def compare(corpora: Path, scratch: Path, copies: int) -> None:
         print(f"  {method:<26} {seconds:6.1f} s {megabytes:6,.0f} MB  {result}", flush=True)
         if method == "companion" and printed:
             print("   ", *printed.splitlines()[1:-1])
+    for rival in PAIRED[1:]:
+        speed = spread([r[rival][0] / r["companion"][0] for r in rounds])
+        memory = spread([r["companion"][1] / r[rival][1] for r in rounds])
+        print(f"  Against {rival}: {speed} times its speed, in {memory} of its memory")
     same = pieces(scratch / "companion") == pieces(scratch / "sentencepiece")
     print(f"  Same pieces as sentencepiece, in the same order: {same}")
 

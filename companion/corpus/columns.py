@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from companion.corpus.headers import NUMBER
 from companion.corpus.layouts import has_prompt
 from companion.corpus.names import ANSWER, CHAT, COLUMN_OPTION, TEXT, Row, find_column, fold
 from companion.corpus.turns import as_list, holds_messages
@@ -80,4 +81,5 @@ def _letters(value: Any) -> int:
         return sum(map(_letters, value.values()))
     if isinstance(value, list):
         return sum(map(_letters, value[:100]))
-    return sum(map(str.isalpha, value[:2000])) if isinstance(value, str) else 0
+    is_text = isinstance(value, str) and not NUMBER.fullmatch(value)
+    return sum(map(str.isalpha, value[:2000])) if is_text else 0

@@ -12,7 +12,7 @@ from companion.errors import CompanionError
 
 SAMPLE_ROWS = 200
 _LAST_HEADER = 20  # the header is among this many rows that hold something
-_NUMBER = re.compile(r"[-+]?\d[\d.,]*")
+NUMBER = re.compile(r"[-+]?\d[\d.,]*([eE][-+]?\d+)?")
 _NAME = re.compile(r"[^\W\d][\w.-]*(?<!\.)( [A-Z]\w*| text)?")  # frase, or Review Text
 
 Cells = list[str]
@@ -88,4 +88,4 @@ def named_rows(rows: Iterator[Cells], where: object, note: Note) -> Iterable[Row
 def _kind(cell: str) -> str:
     """A name's limit is in bytes, so that a sentence of Chinese does not pass for one word."""
     is_name = len(cell.encode()) <= 30 and _NAME.fullmatch(cell)
-    return "number" if _NUMBER.fullmatch(cell) else "name" if is_name else "prose"
+    return "number" if NUMBER.fullmatch(cell) else "name" if is_name else "prose"

@@ -45,8 +45,8 @@ class Scanner:
                 cut = error.pos + _MARGIN > len(self._text) or "Unterminated" in error.msg
                 if cut and self._read_more():
                     continue
-                line = self._lines_before + error.lineno
-                raise self._error(f"is not valid JSON: {error.msg} (line {line})") from None
+                near = self._text[max(self._at, error.pos - 10) : error.pos + 10]
+                raise self._error(f"is not valid JSON: {error.msg}, near {near!r}") from None
             except RecursionError:
                 raise self._error(_TOO_DEEP) from None
             except ValueError:

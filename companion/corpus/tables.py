@@ -52,11 +52,12 @@ def _rows(path: Path, encoding: str | None, layout: _Layout, note: Note) -> Iter
     quoted = delimiter != "\t" or _is_quoted(path, encoding, layout, note)
     lines = _lines(path, encoding, above)
     head = list(itertools.islice(lines, SAMPLE_ROWS))
-    # A space after the delimiter is layout if every row has it. Otherwise it is text.
-    spaced = all(line.partition(delimiter)[2][:1] == " " for line in head if delimiter in line)
+    # A space after the delimiter is layout if the header and every unquoted cell have it.
+    after = [line.partition(delimiter)[2][:1] for line in head if delimiter in line]
+    spaced = after[:1] == [" "] and set(after) <= {" ", '"'}
     reader = csv.reader(
         itertools.chain(head, lines),
-        skipinitialspace=spaced and len(header) > 1,
+        skipinitialspace=spaced,
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         strict=True,
@@ -64,6 +65,8 @@ def _rows(path: Path, encoding: str | None, layout: _Layout, note: Note) -> Iter
     start = above + 1  # an unclosed quote is noticed far below the line that it is on
     try:
         for cells in reader:
+            if above and cells == ["```"]:  # the end of a table that was copied with its code fence
+                continue
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error(f"it has {len(cells)} cells under {len(header)} headings")
             if any(header[len(cells) :]) and "".join(cells).strip():
