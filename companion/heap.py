@@ -22,11 +22,11 @@ def trim() -> None:
 
 @contextmanager
 def trimming() -> Iterator[None]:
-    """Call `trim` a few times a second, while native code that frees much memory is running."""
+    """Call `trim` once a second, while native code that frees much memory is running."""
     done = threading.Event()
 
     def keep_trimming() -> None:
-        while not done.wait(0.3):
+        while not done.wait(1):
             trim()
 
     (thread := threading.Thread(target=keep_trimming, daemon=True)).start()

@@ -54,7 +54,7 @@ def _rows(path: Path, encoding: str | None, layout: _Layout, note: Note) -> Iter
     head = list(itertools.islice(lines, SAMPLE_ROWS))
     # A space after the delimiter is layout if the header and every unquoted cell have it.
     after = [line.partition(delimiter)[2][:1] for line in head if delimiter in line]
-    spaced = after[:1] == [" "] and set(after) <= {" ", '"'}
+    spaced = delimiter + " " in head[0] and set(after) <= {" ", '"'}
     reader = csv.reader(
         itertools.chain(head, lines),
         skipinitialspace=spaced,

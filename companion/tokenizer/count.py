@@ -1,10 +1,11 @@
 """Count a corpus's words exactly, in fixed memory. DuckDB spills to disk what does not fit."""
 
+import itertools
 import os
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,15 +20,15 @@ from companion.errors import CompanionError, printable
 from companion.folders import whole_file
 from companion.tokenizer import stored_counts, words
 
-_BLOCKS_PER_ROUND = 160
-_SPARE_ROWS = 4_000_000  # partial counts that may pile up before they are summed
+_BLOCKS_PER_BATCH, _BATCHES_PER_ROUND = 16, 10
+_SPARE_ROWS = 8_000_000  # partial counts that may pile up before they are summed
 # Text is never normalized. These are hard to see in an editor, so they are reported when common.
 _INVISIBLE = {
     "hold a non-breaking space, which does not separate words": r"\xA0",
     "hold a combining accent, which is kept as it is, not composed": r"[\x{300}-\x{36F}]",
     "are only spaces, from blank-looking lines or the ends of lines": "^▁+$",
 }
-_TOTALS = "SELECT word, sum(count)::BIGINT AS count FROM parts GROUP BY word"
+_PARTS = "from_text", "from_tables"  # the tables in which partial counts pile up
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,9 @@ class Counts:
     def __init__(self, db: duckdb.DuckDBPyConnection, corpus: Corpus) -> None:
         self.db, self._corpus = db, corpus
         self.sources: set[str] = set()  # the fingerprints of the files that were counted
-        self._compact_at = _SPARE_ROWS
-        db.execute("CREATE TABLE parts (word VARCHAR, count BIGINT)")
+        self._compact_at = dict.fromkeys(_PARTS, _SPARE_ROWS)
+        for parts in _PARTS:
+            db.execute(f"CREATE TABLE {parts} (word VARCHAR, count BIGINT)")
 
     def ask(self, query: str) -> Any:
         """The one value that `query` gives."""
@@ -98,28 +100,30 @@ class Counts:
         return Summary(Path(out), corpus.rows_read, corpus.empty_rows, distinct, (*corpus.notes,))
 
     def add_text(self, chunks: Iterable[bytes], progress: bool) -> None:
-        """Count one round of blocks while the next is being read and split."""
-        pending: Future[None] | None = None
-        split_blocks = []
+        """This thread reads. Two others split the blocks, and count them a round at a time."""
+        counting: Future[None] | None = None
+        batches: list[Future[list[words.Split]]] = []
         interval = 0.2 if sys.stderr.isatty() else 30  # a log wants few lines
         bar = tqdm(
             desc="Counting", unit="B", unit_scale=True, mininterval=interval, disable=not progress
         )
         threads = self.ask("SELECT current_setting('threads')")
         self.db.execute(f"SET threads = {max(1, threads - 1)}")  # splitting takes a core
-        with bar, ThreadPoolExecutor(1) as pool:
-            for block in words.blocks(chunks):
-                split_blocks.append(words.split(block))
-                bar.update(len(block))
-                if len(split_blocks) == _BLOCKS_PER_ROUND:
-                    if pending:
-                        pending.result()
-                    pending, split_blocks = pool.submit(self._add_blocks, split_blocks), []
-            if pending:
-                pending.result()
+        blocks = words.blocks(chunks)
+        with bar, ThreadPoolExecutor(2) as pool:
+            while batch := list(itertools.islice(blocks, _BLOCKS_PER_BATCH)):
+                bar.update(sum(map(len, batch)))
+                batches.append(pool.submit(list, map(words.split, batch)))
+                wait(batches[:-2])  # so that reading cannot run ahead and fill the memory
+                if len(batches) == _BATCHES_PER_ROUND:
+                    if counting:
+                        counting.result()
+                    counting, batches = pool.submit(self._add_round, batches), []
+            if counting:
+                counting.result()
         self.db.execute(f"SET threads = {threads}")
-        if split_blocks:
-            self._add_blocks(split_blocks)
+        if batches:
+            self._add_round(batches)
 
     def add_table(self, path: Path) -> None:
         import pyarrow.parquet
@@ -135,7 +139,7 @@ class Counts:
                         f"{4 * words.LONGEST_WORD:,} characters."
                     )
                 starts_a_word |= self.ask("SELECT bool_or(word[1] IN (' ', '▁')) FROM shard")
-                self._insert("SELECT replace(word, ' ', '▁') AS word, count FROM shard")
+                self._insert("from_tables", "SELECT replace(word, ' ', '▁'), count FROM shard")
             if file.metadata.num_rows and not starts_a_word:
                 raise CompanionError(
                     f"No word in {path} starts with a space or '▁'. Each word must keep the "
@@ -145,26 +149,37 @@ class Counts:
     def finish(self) -> None:
         # From here on, freed memory must go back to the system, for sentencepiece to use.
         self.db.execute("SET allocator_bulk_deallocation_flush_threshold = '1MB'")
-        self.db.execute(f"CREATE TABLE counts AS {_TOTALS}; DROP TABLE parts")
+        self._compact("from_text")
+        spelt = f"(FROM from_tables UNION ALL SELECT {words.SPELLING_SQL}, count FROM from_text)"
+        self.db.execute(f"CREATE TABLE counts AS {_totals(spelt)}")
+        self.db.execute("DROP TABLE from_text; DROP TABLE from_tables")
         for what, pattern in _INVISIBLE.items():
             found = f"sum(count) FILTER (regexp_matches(word, '{pattern}'))"
             if (share := self.ask(f"SELECT {found} / sum(count) FROM counts") or 0) > 0.01:
                 self._corpus.note(f"{share:.0%} of the words {what}")
 
-    def _add_blocks(self, split_blocks: list[words.Split]) -> None:
-        tables = words.tables(split_blocks)
+    def _add_round(self, batches: list[Future[list[words.Split]]]) -> None:
+        tables = words.tables([block for batch in batches for block in batch.result()])
+        batches.clear()  # DuckDB can use their memory
         for name, table in tables.items():
             self.db.register(name, _Stream(table))
-        self._insert(words.COUNT_SQL)
+        self._insert("from_text", words.COUNT_SQL)
         for name in tables:
             self.db.unregister(name)
 
-    def _insert(self, query: str) -> None:
+    def _insert(self, parts: str, query: str) -> None:
         """Add partial counts. Summing them now and then keeps the disk's use bounded too."""
-        self.db.execute(f"INSERT INTO parts {query}")
-        if self.ask("SELECT count(*) FROM parts") > self._compact_at:
-            self.db.execute(f"CREATE OR REPLACE TABLE parts AS {_TOTALS}")
-            self._compact_at = _SPARE_ROWS + 2 * self.ask("SELECT count(*) FROM parts")
+        self.db.execute(f"INSERT INTO {parts} {query}")
+        if self.ask(f"SELECT count(*) FROM {parts}") > self._compact_at[parts]:
+            self._compact(parts)
+
+    def _compact(self, parts: str) -> None:
+        self.db.execute(f"CREATE OR REPLACE TABLE {parts} AS {_totals(parts)}")
+        self._compact_at[parts] = _SPARE_ROWS + 2 * self.ask(f"SELECT count(*) FROM {parts}")
+
+
+def _totals(parts: str) -> str:
+    return f"SELECT word, sum(count)::BIGINT AS count FROM {parts} GROUP BY word"
 
 
 @contextmanager

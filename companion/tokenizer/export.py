@@ -1,7 +1,9 @@
 """Write a SentencePiece BPE model as a folder that sentencepiece and transformers read alike."""
 
 import json
+import math
 from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -146,12 +148,11 @@ def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
     for piece in sorted(scores, key=lambda piece: (-scores[piece], -len(piece))):
         parts = list(piece)
         while len(parts) > 2:
-            joins = {i: parts[i] + parts[i + 1] for i in range(len(parts) - 1)}
-            ranked = [(-scores[join], i) for i, join in joins.items() if join in scores]
-            if not ranked:
+            joined = [scores.get(left + right, -math.inf) for left, right in pairwise(parts)]
+            if (score := max(joined)) == -math.inf:
                 break
-            _, best = min(ranked)
-            parts[best : best + 2] = [joins[best]]
+            best = joined.index(score)  # the leftmost, among equals
+            parts[best : best + 2] = [parts[best] + parts[best + 1]]
         if len(parts) == 2 and all(part in scores for part in parts):
             merges.append((parts[0], parts[1]))
     return merges

@@ -23,12 +23,10 @@ _KEY = numpy.dtype("<u8")
 _EIGHT_SPACES = numpy.frombuffer(b" " * 8, _KEY)[0]
 _FIRST_BYTES = numpy.array([256**length - 1 for length in range(9)], _KEY)  # a mask for each length
 
-# The words in the two `tables`, with their leading spaces as sentencepiece spells them.
-COUNT_SQL = """
-    SELECT '▁' || replace(rtrim(word, ' '), chr(10), '▁') AS word, count FROM (
-        FROM short_words UNION ALL SELECT word, count(*) FROM long_words GROUP BY word
-    )
-"""
+COUNT_SQL = "FROM short_words UNION ALL SELECT word, count(*) FROM long_words GROUP BY word"
+# A word from `tables`, without its padding, and with its leading spaces as sentencepiece spells
+# them. Doing this costs more than counting does, so it is left until each word is there only once.
+SPELLING_SQL = "'▁' || replace(replace(word, ' ', ''), chr(10), '▁')"
 
 
 def blocks(chunks: Iterable[bytes]) -> Iterator[bytearray]:
@@ -48,7 +46,7 @@ def blocks(chunks: Iterable[bytes]) -> Iterator[bytearray]:
 
 def split(block: bytearray) -> Split:
     """An integer for each short word, and a string, with its closing space, for each long one."""
-    text = block + b"\n" + bytes(7)  # so that eight bytes can be read from the start of any word
+    text = block + b"\n".ljust(8, b"\0")  # so that eight bytes can be read at any word's start
     data = numpy.frombuffer(text, numpy.uint8)
     is_space, is_line_end = data == _SPACE, data == _LINE_END
     is_gap = is_space | is_line_end
@@ -83,7 +81,10 @@ def split(block: bytearray) -> Split:
 def tables(split_blocks: Sequence[Split]) -> dict[str, pyarrow.Table]:
     """The tables for `COUNT_SQL`: the short words with their counts, and every long word."""
     keys, long_words = zip(*split_blocks, strict=True)
-    distinct, counts = numpy.unique(numpy.concatenate(keys), return_counts=True)
+    ordered = numpy.concatenate(keys)
+    ordered.sort()  # numpy.unique would sort a copy
+    starts = numpy.flatnonzero(numpy.append(len(ordered) > 0, ordered[1:] != ordered[:-1]))
+    distinct, counts = ordered[starts], numpy.diff(starts, append=len(ordered))
     short_words = _strings(numpy.arange(len(distinct) + 1) * 8, distinct ^ _EIGHT_SPACES)
     counted = _array(pyarrow.int64(), len(counts), counts.astype(numpy.int64))
     return {

@@ -40,7 +40,7 @@ def test_counts_follow_the_rule_wherever_the_blocks_end(parts, block):
     text = re.sub(" {30,}", " ", text)
     with (
         patch.object(words, "BLOCK", block),
-        patch.object(count, "_BLOCKS_PER_ROUND", 2),
+        patch.multiple(count, _BLOCKS_PER_BATCH=1, _BATCHES_PER_ROUND=2, _SPARE_ROWS=5),
         count.counted(Corpus(iter([text])), None, progress=False) as counts,
     ):
         assert dict(counts.db.sql("FROM counts").fetchall()) == by_the_documented_rule(text)
