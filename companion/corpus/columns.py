@@ -56,11 +56,11 @@ def text_source(rows: Sequence[Row], column: str | None, where: str) -> TextSour
     found = next(filter(None, best_first), [])
     if len(found) == 1:
         return TextSource(found[0], found[0] in (None, *chats))
+    candidates = found or [key for key in values if letters[key]] or list(values)
+    is_nested = any(letters[key] and key not in strings + chats for key in values)
     raise CompanionError(
-        f"Cannot tell which column of {where} holds the text. Name one of "
-        f"{found or [key for key in values if letters[key]] or list(values)} with {COLUMN_OPTION}."
-        + _FLAT
-        * any(letters[key] and key not in strings + chats for key in values)
+        f"Cannot tell which column of {where} holds the text. Name one of {candidates} with "
+        f"{COLUMN_OPTION}.{_FLAT if is_nested else ''}"
     )
 
 

@@ -54,7 +54,7 @@ def _rows(path: Path, encoding: str | None, layout: _Layout, note: Note) -> Iter
     head = list(itertools.islice(lines, SAMPLE_ROWS))
     # A space after the delimiter is layout if the header and every unquoted cell have it.
     after = [line.partition(delimiter)[2][:1] for line in head if delimiter in line]
-    spaced = delimiter + " " in head[0] and set(after) <= {" ", '"'}
+    spaced = head[0].partition(delimiter)[2][:1] == " " and set(after) <= {" ", '"'}
     reader = csv.reader(
         itertools.chain(head, lines),
         skipinitialspace=spaced,
@@ -115,9 +115,8 @@ def _is_quoted(path: Path, encoding: str | None, layout: _Layout, note: Note) ->
             written = list(itertools.islice(same_lines, reader.line_num - done))
             done = reader.line_num
             # A program that quotes cells always doubles a quote inside one.
-            if any(
-                '"' in cell and cell.replace('"', '""') not in "".join(written) for cell in cells
-            ):
+            doubled = (cell.replace('"', '""') for cell in cells if '"' in cell)
+            if any(cell not in "".join(written) for cell in doubled):
                 return False
             # A cell that swallowed what reads as rows, numbers and all, has two stray quotes.
             if len(written) > 1:

@@ -131,7 +131,9 @@ class Counts:
         starts_a_word = False
         with pyarrow.parquet.ParquetFile(path) as file:
             for batch in file.iter_batches(batch_size=2**13):
-                self.db.register("shard", _Stream(pyarrow.Table.from_batches([batch])))
+                self.db.register("batch", _Stream(pyarrow.Table.from_batches([batch])))
+                # DuckDB 1.3 can read a stream only once, and three queries follow.
+                self.db.execute("CREATE OR REPLACE TABLE shard AS FROM batch")
                 sound = f"count >= 1 AND length(word) <= {4 * words.LONGEST_WORD}"
                 if not self.ask(f"SELECT bool_and(({sound}) IS TRUE) FROM shard"):
                     raise CompanionError(
