@@ -192,12 +192,10 @@ class Corpus:
             parts: list[tuple[str, Any]] = []
             self.groups[name] = files.find_files(name, self._remark)
             for path in self.groups[name]:
-                is_saved = path.is_dir()
-                parts += (
-                    self._resolve(files.saved_dataset(path), str(path))
-                    if is_saved
-                    else [(str(path), path)]
-                )
+                if path.is_dir():
+                    parts += self._resolve(files.saved_dataset(path), str(path))
+                else:
+                    parts.append((str(path), path))
             return parts
         if isinstance(source, list | tuple) and source and all(map(files.is_path, source)):
             return [part for item in source for part in self._resolve(item)]

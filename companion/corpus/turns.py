@@ -102,7 +102,8 @@ def _turn(turn: Any, note: Note) -> Turn:
         raise CompanionError(
             f"has a turn, {found}, that lacks one of {list(_SPEAKER)} or one of {list(_CONTENT)}."
         )
-    speaker, role = (str(turn[key]).strip() for key in (speakers[0], speakers[:2][-1]))
+    speaker, *others = (str(turn[key]).strip() for key in speakers)
+    role = others[0] if others else speaker  # a turn may have both a speaker's name and a role
     parts = [part for key in filled_columns(turn, _CONTENT)[:1] for part in _parts(turn[key])]
     calls = [part for part in parts if _is_part(part, "tool_use", "functionCall")]
     if parts and all(_is_part(part, "tool_result", "functionResponse") for part in parts):

@@ -41,9 +41,10 @@ def write(counts: pyarrow.RecordBatchReader, sources: Iterable[str], file: Path)
 
 def distinct_sources(corpus: Corpus, tables: Sequence[Path], column: str | None) -> set[str]:
     """The fingerprints of all the files behind `corpus` and `tables`, which must not overlap."""
+    table_paths = set(tables)
     for name, files in corpus.groups.items():
-        found = [path for path in files if path in tables]
-        if found and (texts := [path for path in files if path not in found]):
+        found = [path for path in files if path in table_paths]
+        if found and (texts := [path for path in files if path not in table_paths]):
             raise CompanionError(
                 f"{name} holds both a table of word counts, {found[0].name}, and text, such as "
                 f"{texts[0].name}, which the table may have counted already. Move the table away, "
