@@ -26,7 +26,7 @@ test: lint  ## ruff, mypy, the unit tests and every notebook
 	$(BIN)/companion fetch
 	$(PYTEST)
 
-quick: lint  ## the same without the notebooks and the packaging tests
+quick: lint  ## the same without the notebooks and other slow tests
 	$(BIN)/companion fetch
 	$(PYTEST) -m "not slow"
 

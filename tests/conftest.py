@@ -75,6 +75,10 @@ def pytest_collection_finish():
     gc.freeze()  # every Trainer run collects garbage, which is slow among the libraries' objects
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # DuckDB reports each of its objects that is left at exit as a leak.
+
+
 def pytest_collection_modifyitems(items):
     """The lessons go first, so that parallel workers end together."""
     items.sort(key=lambda item: item.originalname != "test_the_lesson_runs_with_its_solutions")

@@ -244,6 +244,7 @@ def test_the_recipe_for_new_tokens_trains_under_sft(new_run, kind, tied):
     assert not any(map(torch.equal, before, [layer.weight[tag] for layer in layers]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(TEMPLATES.glob("*.jinja")), ids=lambda path: path.stem)
 def test_real_templates_make_no_malformed_chat(new_run, path):
     """The markers of these templates are not in our tokenizer, so only their turns are judged."""

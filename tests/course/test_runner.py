@@ -11,6 +11,8 @@ from nbformat.v4 import new_code_cell, new_notebook, new_output
 from companion import CompanionError
 from companion.course._runner import notebook_files, runner
 
+pytestmark = pytest.mark.slow  # They execute notebooks.
+
 
 def notebook(folder, *sources, name="lesson", tag=None):
     defaults = "steps = 1\nrate = 0.5\ndata = 'x'\ncolumn = None"

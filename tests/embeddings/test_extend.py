@@ -82,6 +82,7 @@ def test_each_kind_through_a_save_and_a_reload(tiny, portuguese, tmp_path, kind,
         assert reference.encode(text) == ids and len(reference) == len(new)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 def test_effort_buys_quality(pretrained, portuguese, bits_per_byte, tied):
     model, tokenizer = pretrained(tied)
@@ -259,6 +260,7 @@ def test_folders_that_cannot_be_used(tiny, portuguese, tmp_path):
         extend(folder, None, texts)
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_folder_that_needs_nothing_of_ours(tiny, portuguese, cli, tmp_path):
     for part in tiny("gpt2", "bytes"):
         part.save_pretrained(tmp_path / "in")

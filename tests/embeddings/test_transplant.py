@@ -66,6 +66,7 @@ def test_across_families_through_a_save_and_a_reload(
     assert loaded.generate(**new("Uma", return_tensors="pt"), max_new_tokens=3).max() < len(new)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 def test_it_keeps_the_quality_that_a_bare_swap_loses(
     pretrained, tokenizer_folders, portuguese, bits_per_byte, tied
@@ -179,6 +180,7 @@ def test_tokenizers_that_cannot_work_are_refused(tiny, tokenizer_folders, portug
         transplant(*tiny(), BertTokenizer(), portuguese[:40])
 
 
+@pytest.mark.slow
 def test_the_command(tiny, tokenizer_folders, portuguese, cli, tmp_path):
     for part in tiny("gpt2", "bytes"):
         part.save_pretrained(tmp_path / "in")

@@ -82,6 +82,7 @@ def test_small_slices_change_neither_the_table_nor_the_tokenizer(portuguese, tmp
     assert whole == sliced
 
 
+@pytest.mark.slow
 def test_distinct_words_fit_the_memory_limit_on_many_cores():
     subprocess.run([sys.executable, Path(__file__).with_name("many_cores.py")], check=True)
 
@@ -91,6 +92,7 @@ def random_words(number, letters):
     return (row.tobytes().decode() for row in text)
 
 
+@pytest.mark.slow
 def test_long_words_may_outgrow_the_memory_limit(tmp_path):
     with patch.multiple(count, _DUCKDB_MEMORY="60MB", _SLICE_BYTES=8e6, _BATCHES_PER_ROUND=2):
         assert count_words(random_words(70_000, 1000), tmp_path / "a.parquet").rows == 70_000
