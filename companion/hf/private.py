@@ -1,6 +1,7 @@
 """The private attributes and inner functions of other libraries. Each has a test of its own.
 
-None is read with a default: if a library drops one, the `AttributeError` must be heard.
+None is read with a default: if a library drops one, the `AttributeError` must be heard. Two are
+marks whose absence is an answer (`was_loaded`, `runs_under_autocast`), so only a test can notice.
 """
 
 from typing import Any

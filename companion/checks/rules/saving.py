@@ -22,7 +22,8 @@ _ANY_CONFIG = "# Keep it to values that JSON can hold. Generation settings go in
 
 
 def checkpoint_can_be_written(trainer: Trainer, saving_errors: dict[str, Exception]) -> Findings:
-    for part, failure in saving_errors.items():
+    # The weights come last, because judging them may end in a Skip.
+    for part, failure in sorted(saving_errors.items(), key=lambda item: item[0] == "weights"):
         seen = f"Saving the {part} fails with {describe(failure)}"
         # A run with no checkpoints may end by saving the model inside a wrapper, which works.
         if part == "weights" and trainer.args.save_strategy == "no":
