@@ -41,15 +41,22 @@ def texts(
 
 
 def conversations(
-    source: Source, limit: int, column: str | None = None, encoding: str | None = None
+    source: Source,
+    limit: int,
+    column: str | None = None,
+    encoding: str | None = None,
+    *,
+    keep_system: bool = False,
 ) -> list[list[Message]]:
     """Up to `limit` distinct conversations with a reply. `column` holds the turns, or the answer.
 
-    Each message has a `role` (system, user, assistant or tool), a `text` and a `speaker`.
+    Each message has a `role` (system, user, assistant or tool), a `text` and a `speaker`. A system
+    prompt that every conversation shares is left out, unless `keep_system` is true.
     """
     reader = _Reader(source, encoding)
     found = (c.messages if c.exchange() else None for c in reader.conversations(column))
-    kept = reader.without_shared_system(reader.distinct(found, limit, "without a reply"))
+    distinct = reader.distinct(found, limit, "without a reply")
+    kept = list(map(list, distinct)) if keep_system else reader.without_shared_system(distinct)
     reader.report()
     return kept
 
@@ -162,6 +169,11 @@ def files(**splits: Iterable[Row]) -> dict[str, str]:
 
 def split(rows: Sequence[T], held_out: int) -> tuple[list[T], list[T]]:
     """Return the examples to train on, and the last `held_out` examples to test on."""
+    if not rows:
+        raise CompanionError(
+            "No example is left to train on. If they were left out for their length, raise "
+            "max_length."
+        )
     if not 0 < held_out <= len(rows) // 2:
         raise CompanionError(
             f"Cannot hold out {held_out} of {len(rows)} distinct rows: hold out at least one and "

@@ -77,3 +77,13 @@ def test_mistakes_are_named():
         data.dialogues(["just a line"], 9)
     with pytest.raises(CompanionError, match="Cannot hold out 2 of 3"):
         data.split([1, 2, 3], 2)
+    with pytest.raises(CompanionError, match=r"No example is left.*raise max_length"):
+        data.split([], 0)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_shared_system_prompt_can_be_kept(keep):
+    chats = [[("system", "Be kind"), ("user", text), ("assistant", "Yes")] for text in "ab"]
+    rows = [{"messages": [{"role": r, "content": c} for r, c in chat]} for chat in chats]
+    read = data.conversations(rows, 9, keep_system=keep)
+    assert [[(m.role, m.text) for m in chat] for chat in read] == [c[not keep :] for c in chats]
