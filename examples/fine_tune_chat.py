@@ -24,7 +24,7 @@ parser.add_argument("--data", type=Path, required=True, help="JSON Lines of mess
 parser.add_argument("--out", type=Path, default="outputs/chat", help="a new or empty folder")
 parser.add_argument("--max-length", type=int, default=1024, help="longer chats are left out")
 parser.add_argument("--steps", type=int, default=100)
-parser.add_argument("--learning-rate", type=float, default=1e-3)
+parser.add_argument("--learning-rate", type=float, default=1e-3, help="2e-4 suits a 7B model")
 options = parser.parse_args()
 if any(options.out.glob("*")):
     parser.error(f"{options.out} is not empty. Choose another --out.")
@@ -32,10 +32,14 @@ if any(options.out.glob("*")):
 tokenizer = AutoTokenizer.from_pretrained(options.model)
 if not tokenizer.chat_template:
     parser.error(f"{options.model} has no chat template. Choose its instruct version.")
+ROLES = "system", "user", "assistant", "tool"
 
 
 def encode(messages: list[dict[str, str]]) -> dict[str, list[int]]:
     """Score each reply from the end of its prompt to the end of its turn."""
+    for message in messages:
+        if message["role"] not in ROLES or not isinstance(message["content"], str):
+            raise ValueError(f"{message} needs a text, and one of the roles {ROLES}.")
     ids = tokenizer.apply_chat_template(messages)["input_ids"]
     labels = [-100] * len(ids)
     for i in (i for i, message in enumerate(messages) if message["role"] == "assistant"):
@@ -44,15 +48,20 @@ def encode(messages: list[dict[str, str]]) -> dict[str, list[int]]:
         start, end = len(prompt["input_ids"]), len(answered)
         # The prompt's last token may merge with the start of the reply, so it is not compared.
         if ids[:end] != answered or ids[: start - 1] != prompt["input_ids"][:-1]:
-            parser.error("The template rewrites earlier turns. Use one that only appends.")
+            raise ValueError("The template rewrites earlier turns. See exercise 2 of lesson 08.")
         labels[start:end] = ids[start:end]
     if max(labels) < 0:
-        parser.error(f'No message has the role "assistant" in {messages}.')
+        raise ValueError('No message has the role "assistant".')
     return {"input_ids": ids, "labels": labels}
 
 
+examples = []
 with options.data.open(encoding="utf-8-sig") as lines:  # load_dataset would rewrite dates.
-    examples = [encode(json.loads(line)["messages"]) for line in lines if line.strip()]
+    for number, line in enumerate(lines, 1):
+        try:
+            examples += [encode(json.loads(line)["messages"])] if line.strip() else []
+        except (ValueError, KeyError, TypeError) as error:
+            parser.error(f"Cannot use line {number} of {options.data}: {error!r}")
 fitting = [example for example in examples if len(example["input_ids"]) <= options.max_length]
 print(f"{len(fitting)} of {len(examples)} conversations fit in --max-length.")
 if len(fitting) < 2:
@@ -90,12 +99,14 @@ trainer = SFTTrainer(
 )
 trainer.train()
 
-merged = trainer.model.merge_and_unload().eval()
-merged.save_pretrained(options.out / "merged")
-tokenizer.save_pretrained(options.out / "merged")  # This saves the chat template too.
+folder = options.out / "merged"
+trainer.model.merge_and_unload().save_pretrained(folder)
+tokenizer.save_pretrained(folder)  # This saves the chat template too.
 
+# Try the saved folder, since that is all that another program gets.
+merged = AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)
 example = dataset["test"][0]
 start = next(place for place, label in enumerate(example["labels"]) if label != -100)
-ids = torch.tensor([example["input_ids"][:start]], device=merged.device)
+ids = torch.tensor([example["input_ids"][:start]])
 output = merged.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=60)
 print(tokenizer.decode(output[0]))

@@ -34,6 +34,8 @@ PROMPT = "Text: {prompt}\nAnswer:"
 
 def encode(example: dict[str, str]) -> dict[str, list[int]]:
     """Score only the answer and the end token."""
+    if None in (example["prompt"], example["answer"]):
+        parser.error(f"A prompt or an answer is missing or null: {dict(example)}")
     prompt = tokenizer.encode(PROMPT.format_map(example))
     answer = tokenizer.encode(f" {example['answer']}", add_special_tokens=False)
     answer.append(tokenizer.eos_token_id)

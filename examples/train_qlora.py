@@ -41,14 +41,21 @@ tokenizer.chat_template = None  # We train on plain prompts, so a chat template 
 
 def encode(example: dict[str, str]) -> dict[str, list[int]]:
     """Score only the answer and the end token."""
+    if None in (example["prompt"], example["answer"]):
+        raise ValueError("The prompt or the answer is null.")
     prompt = tokenizer.encode(f"Text: {example['prompt']}\nAnswer:")
     answer = tokenizer.encode(f" {example['answer']}", add_special_tokens=False)
     answer.append(tokenizer.eos_token_id)
     return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
 
 
+encoded = []
 with options.data.open(encoding="utf-8-sig") as lines:  # load_dataset would rewrite dates.
-    encoded = [encode(json.loads(line)) for line in lines if line.strip()]
+    for number, line in enumerate(lines, 1):
+        try:
+            encoded += [encode(json.loads(line))] if line.strip() else []
+        except (ValueError, KeyError, TypeError) as error:
+            parser.error(f"Cannot use line {number} of {options.data}: {error!r}")
 # The longest example sets the peak. Cutting one short would remove its answer.
 fitting = [example for example in encoded if len(example["input_ids"]) <= options.max_length]
 print(f"{len(fitting)} of {len(encoded)} examples fit in --max-length.")

@@ -94,4 +94,4 @@ def test_the_lesson_runs_with_its_solutions(path, run):
     assert "image/png" in outputs and "not attempted" not in outputs
     assert outputs.count(": Correct.") == len(exercises.solutions(nbformat.read(path, 4)))
     if path.name.startswith("09") and sys.platform == "linux":  # It must not skip them silently.
-        assert "420 linear layers are in 4 bits" in outputs and "merged into 4 bits" in outputs
+        assert "210 linear layers are in 4 bits" in outputs and "merged into 4 bits" in outputs

@@ -88,3 +88,12 @@ def test_preflight_finds_nothing(save_base, arguments, cli):
     result = cli("check", SCRIPT, "--json", "--", *arguments)
     assert result.returncode == 0, result.stdout + result.stderr
     assert json.loads(result.stdout)["findings"] == []
+
+
+def test_a_null_is_refused_and_not_learned_as_the_word_none(run, save_base, capsys):
+    save_base("llama")
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": None}]
+    Path("nulls.jsonl").write_text(json.dumps({"messages": messages}))
+    with pytest.raises(SystemExit):
+        run("--data", "nulls.jsonl")
+    assert "missing or null" in capsys.readouterr().err

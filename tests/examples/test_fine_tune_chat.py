@@ -66,6 +66,22 @@ def test_it_refuses_what_it_cannot_use(run, capsys):
     assert "no chat template" in refusal(run, capsys)
 
 
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        ({"role": "Assistant", "content": "Yes"}, "one of the roles"),
+        ({"role": "assistant", "content": None}, "needs a text"),
+        ({"role": "assistant"}, "KeyError('content')"),
+    ],
+)
+def test_a_bad_message_is_refused_with_its_line(run, capsys, message, cause):
+    bad = chat(2)
+    bad[1] = message
+    write([chat(1), bad, chat(3)])
+    said = refusal(run, capsys)
+    assert "line 2 of data" in said and cause in said
+
+
 def test_preflight_finds_nothing(arguments, cli):
     result = cli("check", SCRIPT, "--json", "--", *arguments)
     assert result.returncode == 0, result.stdout + result.stderr

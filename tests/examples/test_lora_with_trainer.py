@@ -61,3 +61,10 @@ def test_preflight_finds_nothing(arguments, cli):
     result = cli("check", SCRIPT, "--json", "--", *arguments)
     assert result.returncode == 0, result.stdout + result.stderr
     assert json.loads(result.stdout)["findings"] == []
+
+
+def test_a_null_is_refused_and_not_learned_as_the_word_none(run, capsys):
+    Path("nulls").write_text('{"prompt": "a", "answer": "b"}\n{"prompt": "c", "answer": null}')
+    with pytest.raises(SystemExit):
+        run("--data", "nulls")
+    assert "missing or null" in capsys.readouterr().err
