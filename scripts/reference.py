@@ -9,7 +9,7 @@ import textwrap
 from pathlib import Path
 
 import companion
-from companion.checks.codes import CODES, LESSONS
+from companion.checks.lessons import TAUGHT_IN
 from companion.checks.symptoms import SYMPTOMS
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -20,8 +20,9 @@ def table_of_codes() -> str:
     rows = ["| Symptom | Code | What is wrong | Lesson |", "|---|---|---|---|"]
     for symptom, meanings in SYMPTOMS.items():
         for index, (code, meaning) in enumerate(meanings.items()):
-            lesson = LESSONS[CODES[code][0]]
-            link = f"[{lesson[:2]}](../notebooks/{lesson}.ipynb)"
+            lesson, section = TAUGHT_IN[code]
+            anchor = re.sub(r"[^\w -]", "", section.lower()).replace(" ", "-")
+            link = f"[{lesson[:2]}](../notebooks/{lesson}.ipynb#{anchor})"
             rows.append(f"| {'' if index else f'**{symptom}**'} | `{code}` | {meaning} | {link} |")
     return "\n".join(rows)
 

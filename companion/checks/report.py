@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass, field
 from html import escape
 from itertools import groupby
 
-from companion.checks.codes import CODES, FOLLOWS_FROM, LESSONS
+from companion.checks.codes import CODES, FOLLOWS_FROM
+from companion.checks.lessons import TAUGHT_IN
 from companion.checks.wording import plural
 from companion.strips import token_box
 
@@ -24,6 +25,7 @@ class Finding:
     fix: str
     lesson: str
     row: Tokens = ()
+    section: str = ""  # the heading, in that lesson, under which the fault is taught
 
     def __repr__(self) -> str:
         prose = (textwrap.fill(text, 94, break_long_words=False) for text in self._prose())
@@ -33,6 +35,7 @@ class Finding:
         ]
         row = [line.replace("\n", "\n" + " " * 12) for line in row]
         body = [*prose, *row, "Fix:", textwrap.indent(self.fix, "    "), f"Lesson: {self.lesson}"]
+        body += [f"Section: {self.section}"] if self.section else []
         return f"{self.severity.upper()} {self.code}\n" + textwrap.indent("\n".join(body), "  ")
 
     def _prose(self) -> tuple[str, str]:
@@ -42,6 +45,7 @@ class Finding:
         colour = "#d55e00" if self.severity == "error" else "#e69f00"
         row = " ".join(token_box(text, state) for text, state in self.row)
         key = " ".join(token_box(state, state) for state in ("scored", "unscored", "padding"))
+        under = f", under “{escape(self.section)}”" if self.section else ""
         return (
             f'<div style="border-left:4px solid {colour};padding:0 .8em;margin:.8em 0">'
             f"<p><b>{escape(self.severity.capitalize())}</b> <code>{escape(self.code)}</code></p>"
@@ -49,7 +53,8 @@ class Finding:
             + (f'<p style="line-height:2">{row}<br><small>Key: {key}</small></p>' if row else "")
             + '<pre style="white-space:pre-wrap;padding:.5em;background:#8881">'
             f'{escape(self.fix)}</pre><p>Lesson: <a href="{escape(self.lesson)}.ipynb">'
-            f"{escape(self.lesson)}</a> (<code>companion lab</code> opens the course)</p></div>"
+            f"{escape(self.lesson)}</a>{under} "
+            "(<code>companion lab</code> opens the course)</p></div>"
         )
 
 
@@ -100,8 +105,8 @@ class Report:
 
 def error(code: str, message: str, fix: str, tokens: Tokens = (), *, warn: bool = False) -> Finding:
     """A finding, which is only a warning if `warn` is true. `tokens` show an example of it."""
-    (lesson, why), severity = CODES[code], "warning" if warn else "error"
-    return Finding(code, severity, message, why, fix.strip(), LESSONS[lesson], tokens)
+    (lesson, section), severity = TAUGHT_IN[code], "warning" if warn else "error"
+    return Finding(code, severity, message, CODES[code], fix.strip(), lesson, tokens, section)
 
 
 def ranked(findings: Iterable[Finding]) -> tuple[list[Finding], list[str]]:

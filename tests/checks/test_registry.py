@@ -7,12 +7,14 @@ import runpy
 from pathlib import Path
 
 import datasets
+import nbformat
 import transformers
 
 import companion
 from companion.checks import registry
-from companion.checks.codes import CODES, FOLLOWS_FROM, LESSONS
+from companion.checks.codes import CODES, FOLLOWS_FROM
 from companion.checks.context.facts import Context
+from companion.checks.lessons import TAUGHT_IN
 from companion.checks.symptoms import SYMPTOMS
 from companion.course.paths import lessons
 
@@ -104,7 +106,17 @@ def test_every_code_has_a_test_a_symptom_and_a_lesson():
     assert set(CODES) - set(re.findall(r'(?:case\(|only\(|== \[)\s*"([\w-]+)"', tests)) == set()
     assert sorted(code for group in SYMPTOMS.values() for code in group) == sorted(CODES)
     assert set(FOLLOWS_FROM).union(*FOLLOWS_FROM.values()) <= set(CODES)
-    assert {LESSONS[number] for number, _ in CODES.values()} <= {path.stem for path in lessons()}
+    assert set(TAUGHT_IN) == set(CODES)
+
+
+def test_every_finding_points_to_a_heading_that_exists():
+    headings = {
+        (path.stem, heading.replace("`", ""))
+        for path in lessons()
+        for cell in nbformat.read(path, 4).cells
+        for heading in re.findall(r"(?m)^##+ (.+)", cell.source)
+    }
+    assert set(TAUGHT_IN.values()) - headings == set()
 
 
 def test_the_docs_are_those_that_the_code_gives():

@@ -25,6 +25,7 @@ def test_html_keeps_a_token_as_text(report):
 
 def test_html_links_to_the_lesson(report):
     assert 'href="02_extend_a_vocabulary.ipynb"' in report._repr_html_()
+    assert "The model never writes your new tokens" in report._repr_html_()
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
