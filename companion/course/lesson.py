@@ -20,6 +20,7 @@ from companion.course._downloads.four_bits import use_bitsandbytes as use_bitsan
 from companion.course._downloads.offline import go_offline_unless_the_hub_answers
 from companion.course._machine import devices
 from companion.course._machine.devices import dtype as dtype
+from companion.course._machine.half_precision import ProductsInFloat32 as ProductsInFloat32
 from companion.course._machine.tensor_memory import TensorMeter as TensorMeter
 from companion.course.paths import EXAMPLES, choose_model_cache
 from companion.heap import free_memory as free_memory
