@@ -7,6 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import companion
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def extend(tmp_path):

@@ -5,6 +5,8 @@ from transformers import Trainer, TrainingArguments
 
 from companion import CompanionError, PositionCollator, add_lora, add_prefix, add_tokens
 
+pytestmark = pytest.mark.slow
+
 TAGS = ["<human>:", "<bot>:"]
 
 
