@@ -98,6 +98,11 @@ def _validate(tokenizer: Any, messages: Messages) -> None:
         has_content = isinstance(fields.get("content"), str | list) or fields.get("tool_calls")
         if not (isinstance(fields.get("role"), str) and has_content):
             raise CompanionError(f"A chat is {shape}, but message {index} is {message!r:.80}.")
+        if (role := fields["role"]) != "assistant" and role.strip().lower() == "assistant":
+            raise CompanionError(
+                f"Message {index} has the role {role!r}, so it would not be scored. Spell it "
+                '"assistant", as chat templates do.'
+            )
     if "assistant" not in (roles := sorted({message["role"] for message in messages})):
         raise CompanionError(
             f'No message has the role "assistant", so there is nothing to score. The roles are '

@@ -141,6 +141,8 @@ def test_qwen3_works_for_one_turn_and_with_a_template_that_only_appends():
         (None, TWO_TURNS, "no chat template"),
         ("smollm2", chat("Any pain?"), r"nothing to score. The roles are \['user'\]"),
         ("smollm2", [], "nothing to score"),
+        ("smollm2", [*TWO_TURNS, {"role": "Assistant", "content": "Hi"}], "4 has the role 'Ass"),
+        ("smollm2", [*TWO_TURNS, {"role": "assistant ", "content": "Hi"}], "would not be scored"),
         ("smollm2", [{"from": "gpt", "value": "Hi"}], "message 0 is {'from'"),
         ("smollm2", chat("Any pain?", None), "message 1 is"),
         ("smollm2", [TWO_TURNS], r"message 0 is \["),
