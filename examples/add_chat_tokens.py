@@ -36,6 +36,8 @@ new_ids = tokenizer.convert_tokens_to_ids(TAGS)
 def encode(example: dict[str, list[dict[str, str]]]) -> dict[str, list[int]]:
     if any(message["content"] is None for message in example["messages"]):
         parser.error(f"A message's content is missing or null: {example['messages']}")
+    if all(message["role"] != "assistant" for message in example["messages"]):
+        parser.error(f'No message has the role "assistant": {example["messages"]}')
     turns = [f"{TAGS[m['role'] == 'assistant']} {m['content']}" for m in example["messages"]]
     ids = [*tokenizer.encode("\n".join(turns)), tokenizer.eos_token_id]
     return {"input_ids": ids, "labels": ids}

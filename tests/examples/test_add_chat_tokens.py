@@ -97,3 +97,15 @@ def test_a_null_is_refused_and_not_learned_as_the_word_none(run, save_base, caps
     with pytest.raises(SystemExit):
         run("--data", "nulls.jsonl")
     assert "missing or null" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("role", ["gpt", "Assistant"])
+def test_a_reply_under_another_role_is_refused_and_not_tagged_as_human(
+    role, run, save_base, capsys
+):
+    save_base("llama")
+    messages = [{"role": "user", "content": "Hi"}, {"role": role, "content": "Hello"}]
+    Path("roles.jsonl").write_text(json.dumps({"messages": messages}))
+    with pytest.raises(SystemExit):
+        run("--data", "roles.jsonl")
+    assert 'No message has the role "assistant"' in capsys.readouterr().err
