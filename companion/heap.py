@@ -7,6 +7,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_M_ARENA_MAX = -8  # from malloc.h
+
 
 def free_memory() -> None:
     """Collect garbage, and make the C library give up the pages that it would keep for reuse."""
@@ -18,6 +20,12 @@ def trim() -> None:
     """The second half of `free_memory`, which is quick enough to call inside a loop."""
     if sys.platform == "linux":
         getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # only glibc has it
+
+
+def share_one_heap() -> None:
+    """Stop glibc from giving each new thread a heap of its own, whose end `trim` cannot free."""
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "mallopt"):
+        library.mallopt(_M_ARENA_MAX, 1)
 
 
 @contextmanager

@@ -12,7 +12,6 @@ from companion.course.generation import chat_replies
 READ_BACK = "booking-read-backs"  # what the lesson's `data` calls its default conversations
 DIALOGUES = "booking-dialogues"
 BOOKINGS = (READ_BACK, DIALOGUES)  # the data sets whose replies can be judged by their meaning
-_BATCH_SIZE = 20
 _NUMBERS = ["two", "three", "four", "five", "six", "seven", "eight", "nine"]
 _VALUES = {
     "city": "lisbon|porto|madrid|paris|berlin|vienna|dublin|oslo|rome|prague|athens|london",
@@ -96,7 +95,7 @@ def replies(
     for case in tests:
         system = list(itertools.takewhile(lambda m: m["role"] == "system", case.history))
         prompts.append([*system, *shots, *case.history[len(system) :]])
-    written = chat_replies(model, tokenizer, prompts, max_new_tokens, _BATCH_SIZE)
+    written = chat_replies(model, tokenizer, prompts, max_new_tokens)
     return [
         Reply(each.text, each.stopped, each.stopped and is_right(case, each.text))
         for case, each in zip(tests, written, strict=True)

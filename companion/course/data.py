@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 _DOWNLOADED = {"pubmedqa": "pubmedqa.jsonl", "boolq": "boolq.jsonl", "mts-dialog": "mts-dialog.csv"}
 _GENERATED = ("booking-dialogues", "booking-records", "booking-requests")
+_BUILT_IN = (*_DOWNLOADED, *_GENERATED, *reviews.ANSWERS, *portuguese.DOMAINS, "portuguese")
 _ANSWER_COLUMNS = ("final_decision", "answer", "label")
 
 
@@ -194,9 +195,11 @@ class _Reader:
 
     def __init__(self, source: Source, encoding: str | None, as_questions: bool = False) -> None:
         name = source if isinstance(source, str) else ""
-        self.built_in = name in (*_DOWNLOADED, *_GENERATED, *reviews.ANSWERS, "portuguese")
+        self.built_in = name in _BUILT_IN
         if name == "portuguese":
             source = iter(portuguese.documents())
+        elif name in portuguese.DOMAINS:
+            source = iter(portuguese.domain(name))
         elif name in reviews.ANSWERS:
             source = iter(reviews.as_questions() if as_questions else reviews.as_pairs(name))
         elif name == "mts-dialog":

@@ -7,9 +7,12 @@ from companion.course import lesson
 from companion.evaluation.scoring import Reply, continuations
 from companion.heap import free_memory, trim
 
+# A large batch is much quicker on a CPU, but its KV cache has to fit in Binder's memory.
+_TOKENS_PER_BATCH = 3600
+
 
 def chat_replies(
-    model: Any, tokenizer: Any, chats: Sequence[Any], max_new_tokens: int, batch_size: int
+    model: Any, tokenizer: Any, chats: Sequence[Any], max_new_tokens: int
 ) -> list[Reply]:
     """The tokens that open every prompt, such as few-shot examples, are read only once."""
     free_memory()  # A trainer that has just finished still holds its optimizer.
@@ -33,7 +36,7 @@ def chat_replies(
         [ids[shared:] for ids in prompts],
         max_new_tokens,
         stops,
-        batch_size,
+        batch_size=max(1, _TOKENS_PER_BATCH // (max(map(len, prompts)) + max_new_tokens)),
         preamble=prompts[0][:shared],
         advance=advance,
     )

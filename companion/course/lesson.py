@@ -25,7 +25,7 @@ from companion.course.ownership import check_out_dir as check_out_dir
 from companion.course.ownership import saving as saving
 from companion.course.paths import EXAMPLES, choose_model_cache
 from companion.heap import free_memory as free_memory
-from companion.heap import trim
+from companion.heap import share_one_heap, trim
 from companion.heap import trimming as trimming
 from companion.hf.devices import best_device
 
@@ -39,6 +39,7 @@ _open_lines: set["StatusLine"] = set()
 
 def setup() -> None:
     """Choose a device, seed the random generators and hide progress bars. Warnings still show."""
+    share_one_heap()  # transformers loads each model in several threads.
     devices.prepare()
     choose_model_cache()
     go_offline_unless_the_hub_answers([has_model(name) for name in MANIFEST["models"]])
@@ -156,9 +157,12 @@ def quiet(trainer: "Trainer") -> "Trainer":
         def __init__(self) -> None:
             self.line = StatusLine()
 
+        def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            trim()  # Batches differ in length, which fragments the heap.
+
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             self.line.show(f"Training: step {state.global_step} of {state.max_steps}")
-            trim()  # Batches differ in length, which fragments the heap.
+            trim()
 
         def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             self.line.close()

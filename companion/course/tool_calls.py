@@ -19,7 +19,6 @@ _INSTRUCTION = (
     "Write the Python call that answers the request. Use keyword arguments, and only values from "
     "the request."
 )
-_BATCH_SIZE = 10  # A larger one would not fit in Binder's memory.
 
 
 def files(
@@ -130,6 +129,4 @@ def replies(
     model: Any, tokenizer: Any, prompts: Sequence[Sequence[Row]], max_new_tokens: int
 ) -> list[str]:
     """The greedy reply to each chat."""
-    return [
-        each.text for each in chat_replies(model, tokenizer, prompts, max_new_tokens, _BATCH_SIZE)
-    ]
+    return [each.text for each in chat_replies(model, tokenizer, prompts, max_new_tokens)]

@@ -34,7 +34,12 @@ def kept_to_cpu() -> bool:
 
 
 def has_native_bfloat16(device: torch.device) -> bool:
-    """True from Ampere on. `is_bf16_supported()` also says yes on a T4, which emulates it."""
+    """True for GPUs from Ampere on, and for CPUs from Zen 4 and Sapphire Rapids on.
+
+    `torch.cuda.is_bf16_supported()` also says yes on a T4, which only emulates it.
+    """
+    if device.type == "cpu":
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 

@@ -101,7 +101,7 @@ def freeze(model: PreTrainedModel) -> Iterator[FrozenModel]:
     tied = is_tied(model)  # Casting would separate two parameters that share their memory.
     modes = [(module, module.training) for module in model.modules()]
     weights = [(weight, weight.dtype, weight.requires_grad) for weight in model.parameters()]
-    # float16 gradients underflow. Most CPUs, and GPUs as old as a T4, only emulate bfloat16.
+    # float16 gradients underflow. Older CPUs, and GPUs as old as a T4, only emulate bfloat16.
     to_cast = {torch.float16} | (set() if has_native_bfloat16(model.device) else {torch.bfloat16})
     try:
         with without_hub_kernels(model):
