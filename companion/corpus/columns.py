@@ -13,21 +13,28 @@ from companion.errors import CompanionError
 _IDENTIFIER = re.compile(r"(?=[!-~]*[\d_/])[!-~]+")  # such as chat_0a, a hash, a URL or a date
 
 
-def text_reader(sample: Sequence[Row], column: str | None, note: Note) -> Callable[[Row], str]:
-    """A function that gives a row's text: a column, or all the messages of a conversation."""
+def text_column(sample: Sequence[Row], column: str | None) -> tuple[str | None, bool]:
+    """The column that holds the text, if one does, and whether the rows are conversations."""
     cells = {key: [row.get(key) for row in sample] for row in sample for key in row}
     if column and not find_column(cells, [column]):
         raise CompanionError(f"has no column {column!r}. Its columns are {list(cells)}.")
     key = find_column(cells, [column]) if column else _evident_column(cells)
-    if key is None or _holds_turns(key, cells[key]):
+    return key, key is None or _holds_turns(key, cells[key])
+
+
+def text_reader(sample: Sequence[Row], column: str | None, note: Note) -> Callable[[Row], str]:
+    """A function that gives a row's text: a column, or all the messages of a conversation."""
+    key, is_chat = text_column(sample, column)
+    known = {name for row in sample for name in row}
+    if key is None or is_chat:
         choices = Choices(key, text_only=True)
         return lambda row: "\n".join(m.text for m in read_conversation(row, choices).messages)
     if not column:
         note(f"read the column {key!r}")
 
     def text(row: Row) -> str:
-        if key not in row or (not column and fold(key) != "text" and row.keys() - cells.keys()):
-            others = row.keys() - cells.keys() if key in row else row.keys()
+        if key not in row or (not column and fold(key) != "text" and row.keys() - known):
+            others = row.keys() - known if key in row else row.keys()
             if prose := [k for k in others if row[k] and not is_plain_metadata(k, row[k])]:
                 raise CompanionError(f"has {prose}, where earlier rows have their text in {key!r}.")
         if not (is_blank(value := row.get(key)) or isinstance(value, str)):

@@ -1,11 +1,15 @@
 """Open a file as text. xopen decompresses it, and a legacy encoding is never guessed."""
 
+import codecs
 import json
 import re
+from array import array
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import TextIO, cast
 
+import pyarrow
 from xopen import xopen
 
 from companion.errors import CompanionError
@@ -14,16 +18,23 @@ COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 MARK = "\ufeff"  # files that were joined end to end carry their marks at the starts of lines
 LONGEST_RECORD = 16_000_000  # characters in a line, a cell, or a record of JSON
 TOO_LONG = f"is over the limit of {LONGEST_RECORD:,} characters"
-NOT_UTF8 = (
+_NOT_UTF8 = (
     "is not in UTF-8, or the encoding that you named. Excel's plain CSV, like other Western "
     "European text from Windows, is in cp1252. Save the file as UTF-8, or name its encoding, as in "
     "--encoding cp1252 (encoding= in Python or a lesson). A binary file cannot be read."
 )
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x19]")
+_CHUNK = 2**18  # bytes or characters
+_UNFINISHED = re.compile(rb"(\r|[\xc0-\xff][\x80-\xbf]{0,2})?\Z")  # The next byte may continue it.
+_BAD_BYTES = "\udfff"  # No sound text holds half of a surrogate pair.
+codecs.register_error(
+    "companion.mark", lambda error: (_BAD_BYTES, cast(UnicodeDecodeError, error).end)
+)
 
 
-def open_text(path: Path, encoding: str | None, *, table: bool = False) -> IO[str]:
+@contextmanager
+def open_text(path: Path, encoding: str | None, *, table: bool = False) -> Iterator[TextIO]:
     """Open `path` so that every line ends in LF. A byte-order mark outranks `encoding`.
 
     In a `table`, line ends stay as they are, because one inside quotes is part of a cell.
@@ -44,7 +55,46 @@ def open_text(path: Path, encoding: str | None, *, table: bool = False) -> IO[st
             f"{path} is a binary file. Save it as text, .csv, .jsonl, .parquet or .xlsx. If it is "
             "UTF-16 with no byte-order mark, name that with --encoding."
         )
-    return xopen(path, "rt", threads=0, encoding=encoding, newline=newline)
+    try:
+        with xopen(path, "rt", threads=0, encoding=encoding, newline=newline) as text:
+            yield text
+    except (UnicodeError, pyarrow.ArrowInvalid):
+        raise CompanionError(f"{path}, line {_bad_line(path, encoding)}, {_NOT_UTF8}") from None
+
+
+def _bad_line(path: Path, encoding: str) -> int:
+    """The number of the first line that `encoding` cannot decode."""
+    number = 1
+    with (
+        xopen(path, "rt", threads=0, encoding=encoding, errors="companion.mark") as file,
+        suppress(UnicodeError),  # UTF-16 raises this at once if its byte-order mark is missing.
+    ):
+        while chunk := file.read(_CHUNK):
+            sound, bad, _ = chunk.partition(_BAD_BYTES)
+            number += sound.count("\n")
+            if bad:
+                break
+    return number
+
+
+def utf8_chunks(path: Path, encoding: str | None) -> Iterator[bytes]:
+    """The text that `open_text` gives, as UTF-8, in chunks of whole characters."""
+    with open_text(path, encoding) as file:
+        name = codecs.lookup(file.encoding).name
+        if name not in ("utf-8", "utf-8-sig"):
+            yield from map(str.encode, iter(lambda: file.read(_CHUNK), ""))
+            return
+        # Validating the bytes is several times faster than decoding them and encoding them again.
+        pending = file.buffer.read(3).removeprefix(codecs.BOM_UTF8)
+        while (more := file.buffer.read(_CHUNK)) or pending:
+            chunk = pending + more
+            unfinished = _UNFINISHED.search(chunk, len(chunk) - 3) if more else None
+            end = unfinished.start() if unfinished else len(chunk)
+            chunk, pending = chunk[:end], chunk[end:]
+            offsets = pyarrow.py_buffer(array("i", [0, len(chunk)]))
+            buffers = [None, offsets, pyarrow.py_buffer(chunk)]
+            pyarrow.Array.from_buffers(pyarrow.string(), 1, buffers).validate(full=True)
+            yield chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
 
 
 def lines(path: Path, encoding: str | None, *, table: bool = False) -> Iterator[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from companion.corpus import decoding
-from companion.corpus.decoding import LONGEST_RECORD, MARK, NOT_UTF8, TOO_LONG, lines, open_text
+from companion.corpus.decoding import LONGEST_RECORD, MARK, TOO_LONG, lines, open_text
 from companion.corpus.names import KNOWN, Note, find_column
 from companion.corpus.records import read_json
 from companion.corpus.speakers import tagged_turns
@@ -21,7 +21,6 @@ Numbered = Iterator[tuple[int, Any]]
 _BINARY = (".parquet", ".arrow", ".xlsx", ".xlsm")
 _STRUCTURED = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", *_BINARY)
 SUFFIXES = (".txt", ".text", ".md", *_STRUCTURED)
-_CHUNK = 2**17  # characters
 _BATCH = 256  # rows
 
 
@@ -90,16 +89,16 @@ def plain(value: Any, from_arrow: bool, depth: int = 0) -> Any:
 
 def read_chunks(path: Path, encoding: str | None) -> Iterator[bytes]:
     """Yield a plain text file as UTF-8 in bounded chunks, ending with a line end."""
-    last = "\n"
-    with explained(path), open_text(path, encoding) as file:
+    last, mark = b"\n", MARK.encode()
+    with explained(path):
         _refuse_a_table(path, encoding)
-        while chunk := file.read(_CHUNK):
-            if MARK in chunk:
-                chunk = (last + chunk).replace("\n" + MARK, "\n")[1:]
+        for chunk in decoding.utf8_chunks(path, encoding):
+            if mark[:1] in chunk:  # One byte is found many times faster than three are.
+                chunk = (last + chunk).replace(b"\n" + mark, b"\n")[1:]
             if chunk:
-                yield chunk.encode()
-                last = chunk[-1]
-    if last != "\n":
+                yield chunk
+                last = chunk[-1:]
+    if last != b"\n":
         yield b"\n"
 
 
@@ -110,8 +109,6 @@ def explained(path: Path) -> Iterator[None]:
         yield
     except CompanionError:
         raise
-    except UnicodeError:
-        raise CompanionError(f"{path} {NOT_UTF8}") from None
     except PermissionError as error:
         raise CompanionError(f"Cannot read {path}: {error.strerror}. {IN_USE}") from None
     except Exception as error:  # the decompressors, Arrow and openpyxl share no base class

@@ -59,8 +59,7 @@ class Scanner:
                 raise self._error("has a number of over 4,300 digits. Put it in quotes") from None
             if end + _MARGIN < len(self._text) or not self._read_more():
                 break
-        brackets = self._text.count("[", self._at, end) + self._text.count("{", self._at, end)
-        if brackets > DEEPEST and isinstance(value, dict | list) and _is_too_deep(value):
+        if isinstance(value, dict | list) and _is_too_deep(value):
             raise self._error(_TOO_DEEP)
         self._at = end
         return value
@@ -115,4 +114,6 @@ def _is_too_deep(value: Any) -> bool:
     for _ in range(DEEPEST):
         inside = (item.values() if isinstance(item, dict) else item for item in level)
         level = [item for items in inside for item in items if isinstance(item, dict | list)]
-    return bool(level)
+        if not level:
+            return False
+    return True

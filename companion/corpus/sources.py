@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 
 from companion.corpus import files, formats
-from companion.corpus.columns import text_reader
+from companion.corpus.columns import text_column, text_reader
 from companion.corpus.conversations import Conversation, Place
 from companion.corpus.fields import Choices
 from companion.corpus.layouts import read_conversation
@@ -81,6 +81,8 @@ class Corpus:
         for where, part in self._parts:
             if isinstance(part, Path) and formats.is_plain_text(part):
                 yield from self._tallied(formats.read_chunks(part, self.encoding))
+            elif key := self._parquet_column(where, part, column):
+                yield from self._parquet_chunks(part, key)
             else:
                 for text in self._texts(where, part, column):
                     yield self.as_utf8(text) + b"\n"
@@ -115,6 +117,31 @@ class Corpus:
             self.empty_rows += empty
             self.rows_read += int(numpy.count_nonzero(ends)) - empty
             at_line_start = ends[-1]
+            yield chunk
+
+    def _parquet_column(self, where: str, part: Any, column: str | None) -> str | None:
+        """The column of the text, if `part` is a Parquet file that has it as plain strings."""
+        if not (isinstance(part, Path) and formats.format_of(part) == ".parquet"):
+            return None
+        from companion.corpus import columnar  # Importing Arrow's Parquet reader takes a while.
+
+        head = itertools.islice(self._read(where, part, _names(column)), _SAMPLE)
+        if not (sample := [row for _, row in head if row]):
+            return None
+        with Place(where, formats.unit_of(part), 1).refusing():
+            key, is_chat = text_column(sample, column)
+        if key is None or is_chat or not columnar.holds_strings(part, key):
+            return None
+        if not column:
+            self._remark(f"read the column {key!r}")
+        return key
+
+    def _parquet_chunks(self, path: Path, key: str) -> Iterator[bytes]:
+        from companion.corpus import columnar
+
+        for chunk, kept, blank in columnar.read_column(path, key):
+            self.rows_read += kept
+            self.empty_rows += blank
             yield chunk
 
     def _texts(self, where: str, part: Any, column: str | None) -> Iterator[str]:

@@ -11,7 +11,7 @@ import pyarrow
 import pytest
 
 from companion import CompanionError
-from companion.corpus import Corpus, formats, scanner
+from companion.corpus import Corpus, decoding, scanner
 
 LINES = ["Olá, mundo; até já", '"Sim" disse ela', "  indented\u2028text", "NA"]
 TEXTS = [*LINES, "two\nlines, one row"]
@@ -76,7 +76,7 @@ def test_large_json_is_streamed_to_the_same_rows(tmp_path, monkeypatch, name):
 
 @pytest.mark.parametrize("size", [1, 2, 3, 100])
 def test_the_tally_does_not_depend_on_the_chunk_size(tmp_path, monkeypatch, size):
-    monkeypatch.setattr(formats, "_CHUNK", size)
+    monkeypatch.setattr(decoding, "_CHUNK", size)
     (tmp_path / "a.txt").write_text("\nab\r\n\n\n \n\ufeffé", newline="")
     corpus = Corpus(tmp_path / "a.txt")
     assert b"".join(corpus.chunks()).decode() == "\nab\n\n\n \né\n"
@@ -226,7 +226,7 @@ def test_a_legacy_encoding_is_refused_with_the_option_that_reads_it(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', None, "line 3"),
         ("a.jsonl", b'{"text": ["a"]}\n', None, "holds a list"),
         ("a.txt", bytes(range(256)), None, "binary"),
-        ("a.csv", "id,text\n1,ação\n".encode("cp1252"), None, r"a.csv is not in UTF-8.*cp1252"),
+        ("a.csv", "id,text\n1,ação\n".encode("cp1252"), None, "line 2, is not in UTF-8.*cp1252"),
         ("a.txt", "id\ttext\r\n1\tOlá\r\n".encode("utf-16"), None, r"is a table.*\.tsv"),
         ("a.txt", "Привет, как дела".encode("utf-16-le"), None, "--encoding"),
         ("a.parquet", b"not parquet", None, "Parquet"),
