@@ -1,8 +1,12 @@
 """Build the tokenizer benchmark's text from the `corpora` folder of conda-forge's nltk_data."""
 
+import itertools
+import json
 import random
 from collections.abc import Iterator
 from pathlib import Path
+
+import pyarrow.parquet
 
 # Folder, files and encoding: Portuguese novels, Europarl in 11 languages, English books and news.
 SOURCES = [
@@ -12,6 +16,7 @@ SOURCES = [
     ("reuters", "t*/*", "latin-1"),
 ]
 _LINES_WITH_A_NEW_WORD = 0.08
+_LINES_PER_DOCUMENT, _DOCUMENTS_PER_ROW_GROUP = 40, 1000
 
 
 def real_lines(corpora: Path) -> Iterator[str]:
@@ -41,6 +46,21 @@ def write(corpora: Path, target: Path, copies: int) -> list[str]:
                     line += _new_word(line, rng)
                 file.write(line + "\n")
     return held_out
+
+
+def write_documents(text: Path) -> None:
+    """The same lines beside `text`, as JSON Lines and as Parquet, with a document in each row."""
+    schema = pyarrow.schema({"id": pyarrow.int64(), "text": pyarrow.string()})
+    with (
+        text.open(encoding="utf-8", newline="\n") as lines,
+        text.with_suffix(".jsonl").open("w", encoding="utf-8") as jsonl,
+        pyarrow.parquet.ParquetWriter(text.with_suffix(".parquet"), schema) as parquet,
+    ):
+        documents = iter(lambda: "".join(itertools.islice(lines, _LINES_PER_DOCUMENT)), "")
+        rows = ({"id": number, "text": each[:-1]} for number, each in enumerate(documents))
+        while group := list(itertools.islice(rows, _DOCUMENTS_PER_ROW_GROUP)):
+            jsonl.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in group)
+            parquet.write_table(pyarrow.Table.from_pylist(group, schema))
 
 
 def _new_word(line: str, rng: random.Random) -> str:
