@@ -8,8 +8,9 @@ The text is Machado de Assis, Europarl in 11 languages, Gutenberg and Reuters. T
 ten copies, with made-up words added to some lines so that the distinct words keep growing.
 Compression is measured on every hundredth line, which is held out.
 
-The first three methods take turns five times, and their figures and ratios are medians. The others
-are single runs. Memory is the resident size, sampled every 20 ms. `train_new_from_iterator` starts
+We also read it as Parquet and as JSON Lines, with 40 lines in each row. Those runs, sentencepiece
+and gigabpe take turns five times, and their figures and ratios are medians. The others are single
+runs. Memory is the resident size, sampled every 20 ms. `train_new_from_iterator` starts
 from Mistral's tokenizer, and is stopped at 4,000 MB. The docs' figures use the pinned versions.
 """
 
@@ -52,13 +53,15 @@ lines = (line.rstrip("\\n") for line in open(text, encoding="utf-8"))
 llama_tokenizer().train_new_from_iterator(lines, 32000).save_pretrained(out)""",
 }
 # These take turns, so that a machine whose speed drifts slows all of them alike.
-PAIRED, ROUNDS = ("companion", "sentencepiece", "gigabpe"), 5
+OURS = {"companion": ".txt", "companion, Parquet": ".parquet", "companion, JSON Lines": ".jsonl"}
+PAIRED, ROUNDS = ("sentencepiece", "gigabpe", *OURS), 5
 
 
 def run(method: str, text: Path, out: Path) -> tuple[float, float, str | None]:
     """Seconds, peak MB, and what the process printed (None if it was stopped at the cap)."""
     out.mkdir(exist_ok=True)
-    if method == "companion":
+    if method in OURS:
+        text = text.with_suffix(OURS[method])
         command = ["-m", "companion", "train-tokenizer", str(text), f"--out={out}", "--overwrite"]
     else:
         command = [
@@ -105,9 +108,10 @@ def spread(ratios: list[float]) -> str:
 def compare(corpora: Path, scratch: Path, copies: int) -> None:
     text = scratch / "corpus.txt"
     held_out = corpus.write(corpora, text, copies)
+    corpus.write_documents(text)
     print(f"\n{text.stat().st_size / 1e6:.0f} MB")
     rounds = [{m: run(m, text, scratch / m) for m in PAIRED} for _ in range(ROUNDS)]
-    for method in ("companion", *RIVALS):
+    for method in (*OURS, *RIVALS):
         runs = [r[method] for r in rounds if method in r] or [run(method, text, scratch / method)]
         seconds = statistics.median(r[0] for r in runs)
         megabytes = statistics.median(r[1] for r in runs)
@@ -118,11 +122,14 @@ def compare(corpora: Path, scratch: Path, copies: int) -> None:
         print(f"  {method:<26} {seconds:6.1f} s {megabytes:6,.0f} MB  {result}", flush=True)
         if method == "companion" and printed:
             print("   ", *printed.splitlines()[1:-1])
-    for rival in PAIRED[1:]:
+    for rival in "sentencepiece", "gigabpe":
         speed = spread([r[rival][0] / r["companion"][0] for r in rounds])
         memory = spread([r["companion"][1] / r[rival][1] for r in rounds])
         print(f"  Against {rival}: {speed} times its speed, in {memory} of its memory")
-    same = pieces(scratch / "companion") == pieces(scratch / "sentencepiece")
+    for form in list(OURS)[1:]:
+        seconds_ratio = spread([r[form][0] / r["companion"][0] for r in rounds])
+        print(f"  {form}: {seconds_ratio} of plain text's time")
+    same = all(pieces(scratch / ours) == pieces(scratch / "sentencepiece") for ours in OURS)
     print(f"  Same pieces as sentencepiece, in the same order: {same}")
 
 

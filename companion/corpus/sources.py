@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -13,7 +14,7 @@ from companion.corpus.columns import text_column, text_reader
 from companion.corpus.conversations import Conversation, Place
 from companion.corpus.fields import Choices
 from companion.corpus.layouts import read_conversation
-from companion.corpus.names import KNOWN, Row, is_blank
+from companion.corpus.names import KNOWN, Row, fold, is_blank
 from companion.corpus.threads import is_one_message, threads
 from companion.corpus.turns import holds_messages
 from companion.errors import CompanionError
@@ -81,11 +82,20 @@ class Corpus:
         for where, part in self._parts:
             if isinstance(part, Path) and formats.is_plain_text(part):
                 yield from self._tallied(formats.read_chunks(part, self.encoding))
-            elif key := self._parquet_column(where, part, column):
-                yield from self._parquet_chunks(part, key)
-            else:
-                for text in self._texts(where, part, column):
-                    yield self.as_utf8(text) + b"\n"
+                continue
+            done = 0
+            if key := self._plain_column(where, part, column):
+                from companion.corpus import columnar  # Arrow's readers take time and memory.
+
+                with suppress(columnar.Irregular):
+                    for chunk, kept, blank in columnar.read_column(part, key, self.encoding):
+                        self.rows_read += kept
+                        self.empty_rows += blank
+                        done += kept + blank
+                        yield chunk
+                    continue
+            for text in self._texts(where, part, column, skip=done):
+                yield self.as_utf8(text) + b"\n"
 
     def as_utf8(self, text: str) -> bytes:
         try:
@@ -119,35 +129,28 @@ class Corpus:
             at_line_start = ends[-1]
             yield chunk
 
-    def _parquet_column(self, where: str, part: Any, column: str | None) -> str | None:
-        """The column of the text, if `part` is a Parquet file that has it as plain strings."""
-        if not (isinstance(part, Path) and formats.format_of(part) == ".parquet"):
+    def _plain_column(self, where: str, part: Any, column: str | None) -> str | None:
+        """The text's column, if `part` is a file whose other columns need not be looked at."""
+        kind = formats.format_of(part) if isinstance(part, Path) else None
+        if kind not in (".parquet", ".jsonl", ".ndjson"):
             return None
-        from companion.corpus import columnar  # Importing Arrow's Parquet reader takes a while.
-
-        head = itertools.islice(self._read(where, part, _names(column)), _SAMPLE)
-        if not (sample := [row for _, row in head if row]):
+        head = list(itertools.islice(self._read(where, part, _names(column)), _SAMPLE))
+        sample = [row for number, (line, row) in enumerate(head, 1) if line == number]
+        if len(sample) < _SAMPLE or not all(isinstance(row, dict) for row in sample):
             return None
         with Place(where, formats.unit_of(part), 1).refusing():
             key, is_chat = text_column(sample, column)
-        if key is None or is_chat or not columnar.holds_strings(part, key):
+        # Later rows of JSON may bring new keys, which matter unless the column is beyond doubt.
+        if is_chat or not (column or kind == ".parquet" or fold(key) == "text"):
             return None
         if not column:
             self._remark(f"read the column {key!r}")
         return key
 
-    def _parquet_chunks(self, path: Path, key: str) -> Iterator[bytes]:
-        from companion.corpus import columnar
-
-        for chunk, kept, blank in columnar.read_column(path, key):
-            self.rows_read += kept
-            self.empty_rows += blank
-            yield chunk
-
-    def _texts(self, where: str, part: Any, column: str | None) -> Iterator[str]:
+    def _texts(self, where: str, part: Any, column: str | None, skip: int = 0) -> Iterator[str]:
         rows, text_in = self._read(where, part, _names(column)), None
         head = list(itertools.islice(rows, _SAMPLE))
-        for number, row in itertools.chain(head, rows):
+        for number, row in itertools.islice(itertools.chain(head, rows), skip, None):
             if isinstance(row, dict):
                 try:
                     if text_in is None:

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import re
 import sys
 from unittest.mock import patch
@@ -13,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from companion import CompanionError
-from companion.corpus import Corpus, columnar, decoding
+from companion.corpus import Corpus, columnar, decoding, sources
 
 SOUND = [
     text.encode() for text in ("a", " ", "\n", "\r", "\r\n", "é", "日", "🦙", "\ufeff", "\ufffd")
@@ -59,18 +60,66 @@ def test_bad_bytes_are_refused_with_their_line(tmp_path, name, encoding, bad):
         list(Corpus(tmp_path / name, encoding=encoding).chunks())
 
 
+@pytest.fixture(autouse=True, scope="module")
+def small_sample():
+    with patch.object(sources, "_SAMPLE", 2):
+        yield
+
+
+def outcome(path, read):
+    corpus = Corpus(path)
+    try:
+        return read(corpus), corpus.rows_read, corpus.empty_rows, corpus.notes
+    except CompanionError as error:
+        return str(error)
+
+
+def assert_reads_alike(path):
+    by_row = outcome(path, lambda c: b"".join(c.as_utf8(text) + b"\n" for text in c.texts()))
+    with patch.object(columnar, "read_column", wraps=columnar.read_column) as quick_reader:
+        assert outcome(path, lambda corpus: b"".join(corpus.chunks())) == by_row
+    assert quick_reader.called
+
+
 def assert_parquet_reads_alike(path, texts, kind):
+    texts = ["sound"] * 2 + texts
     table = pyarrow.table({"id": range(len(texts)), "text": pyarrow.array(texts, kind)})
     pyarrow.parquet.write_table(table, path, row_group_size=50)
-    quick, slow = Corpus(path), Corpus(path)
-    assert b"".join(quick.chunks()).decode() == "".join(f"{text}\n" for text in slow.texts())
-    assert vars(quick) == vars(slow)
+    assert_reads_alike(path)
+
+
+TEXTS = st.text("aé日 \r\n\0\ufeff", max_size=5)
+ROWS = st.builds(json.dumps, st.fixed_dictionaries({"text": TEXTS}), ensure_ascii=st.booleans())
+ODD_ROWS = [
+    *["", " ", "null", '"bare"', "3", "{}", '["a", "b"]', '[{"text": "in a list"}]'],
+    *['{"text": null}', '{"text": NaN}', '{"text": 3}', '{"text": ["a"]}', '{"Text": "a b"}'],
+    *['{"text": "\\ud800"}', '{"text": "\\udc00"}', '{"text": "raw\ttab"}', '{"body": "a b"}'],
+    *['{"text": "a", "text": "b"}', '{"text": "a"} {"text": "b"}', '{"text":\n"two lines"}'],
+    *['{"text": "a", "score": NaN}', '\ufeff{"text": "a"}', '{"text": "cut', '{"text": "a"},'],
+    *['{"\\u0074ext": "a"}', '{"text": "a", "more": {"text": "b"}}', '{"text": "a", "id": }'],
+    json.dumps({"text": "long " * 50}),
+]
+
+
+@settings(max_examples=300)
+@given(
+    rows=st.lists(ROWS | st.sampled_from(ODD_ROWS), max_size=5),
+    size=st.sampled_from([10, 100, 10_000]),
+    line_end=st.sampled_from(["\n", "\r\n"]),
+)
+def test_json_lines_give_their_rows_texts_or_the_same_error(tmp_path_factory, rows, size, line_end):
+    path = tmp_path_factory.getbasetemp() / "a.jsonl"
+    path.write_bytes(line_end.join(['{"text": "sound"}'] * 3 + rows).encode())
+    with patch.object(decoding, "_CHUNK", size), patch.object(columnar, "_LONGEST_LINE", 99 + size):
+        assert_reads_alike(path)
 
 
 @settings(max_examples=60)
 @given(
-    texts=st.lists(st.none() | st.text("aé日 \r\n\0\ufeff", max_size=5), max_size=12),
-    kind=st.sampled_from([pyarrow.string(), pyarrow.large_string()]),
+    texts=st.lists(st.none() | TEXTS, max_size=12),
+    kind=st.sampled_from(
+        [pyarrow.string(), pyarrow.large_string(), pyarrow.dictionary("int8", "string")]
+    ),
 )
 def test_a_parquet_column_gives_its_rows_texts(tmp_path_factory, texts, kind):
     with patch.object(columnar, "_BATCH_ROWS", 3):
