@@ -50,7 +50,7 @@ def _parquet(path: Path, column: str) -> Iterator[pyarrow.Array]:
                 done += len(batch)
                 yield batch[column]
             return
-    raise Irregular
+    raise Irregular  # Inside `explained`, it would be reported as a damaged file.
 
 
 def _json_lines(path: Path, column: str, encoding: str | None) -> Iterator[pyarrow.ChunkedArray]:
@@ -72,7 +72,6 @@ def _json_lines(path: Path, column: str, encoding: str | None) -> Iterator[pyarr
 
 
 def _whole_lines(path: Path, encoding: str | None) -> Iterator[bytes]:
-
     pending = b""
     with explained(path):
         for chunk in utf8_chunks(path, encoding):

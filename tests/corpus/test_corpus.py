@@ -226,7 +226,12 @@ def test_a_legacy_encoding_is_refused_with_the_option_that_reads_it(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n\n{"text": \n', None, "line 3"),
         ("a.jsonl", b'{"text": ["a"]}\n', None, "holds a list"),
         ("a.txt", bytes(range(256)), None, "binary"),
-        ("a.csv", "id,text\n1,ação\n".encode("cp1252"), None, "line 2, is not in UTF-8.*cp1252"),
+        (
+            "a.csv",
+            "id,text\n1,ação\n".encode("cp1252"),
+            None,
+            "a.csv, line 2, is not in UTF-8.*cp1252",
+        ),
         ("a.txt", "id\ttext\r\n1\tOlá\r\n".encode("utf-16"), None, r"is a table.*\.tsv"),
         ("a.txt", "Привет, как дела".encode("utf-16-le"), None, "--encoding"),
         ("a.parquet", b"not parquet", None, "Parquet"),
