@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow
-import pyarrow.compute
 import pyarrow.json
 import pyarrow.parquet
+from pyarrow import compute
 
+from companion.arrays import strings
 from companion.corpus.decoding import utf8_chunks
 from companion.corpus.formats import explained, format_of
 from companion.errors import CompanionError
@@ -24,12 +25,22 @@ def read_column(path: Path, column: str, encoding: str | None) -> Iterator[tuple
     """Batches of UTF-8 texts, each with a line end, and their numbers of kept and blank rows."""
     is_parquet = format_of(path) == ".parquet"
     for texts in _parquet(path, column) if is_parquet else _json_lines(path, column, encoding):
-        filled = texts.filter(pyarrow.compute.invert(pyarrow.compute.utf8_is_space(texts)))
-        kept = list(filter(None, filled.cast(pyarrow.large_binary()).to_pylist()))
-        chunk = b"\n".join([*kept, b""])
+        has_bytes = compute.binary_length(texts).cast(pyarrow.bool_())
+        filled = compute.and_not(has_bytes, compute.utf8_is_space(texts))
+        kept = texts if filled.true_count == len(texts) else texts.filter(filled)
+        chunk = _lines(kept)
         if b"\r" in chunk:
-            chunk = b"".join(text.replace(b"\r\n", b"\n") + b"\n" for text in kept)
+            chunk = _lines(compute.replace_substring(kept, "\r\n", "\n"))
         yield chunk, len(kept), len(texts) - len(kept)
+    pyarrow.default_memory_pool().release_unused()
+
+
+def _lines(texts: pyarrow.Array) -> bytes:
+    """Each text and a line end. Arrow joins them, so no row becomes a Python object."""
+    nothing, line_end = strings([0, 0, 1], b"\n").cast(texts.type)
+    lines = compute.binary_join_element_wise(texts, nothing, line_end)
+    size = compute.sum(compute.binary_length(lines), min_count=0).as_py()
+    return lines.buffers()[2][:size].to_pybytes()
 
 
 def _parquet(path: Path, column: str) -> Iterator[pyarrow.Array]:
@@ -53,7 +64,7 @@ def _parquet(path: Path, column: str) -> Iterator[pyarrow.Array]:
     raise Irregular  # Inside `explained`, it would be reported as a damaged file.
 
 
-def _json_lines(path: Path, column: str, encoding: str | None) -> Iterator[pyarrow.ChunkedArray]:
+def _json_lines(path: Path, column: str, encoding: str | None) -> Iterator[pyarrow.Array]:
     reading = pyarrow.json.ReadOptions(use_threads=False, block_size=2 * _LONGEST_LINE)
     parsing = pyarrow.json.ParseOptions(
         pyarrow.schema({column: pyarrow.string()}), unexpected_field_behavior="ignore"
@@ -68,7 +79,7 @@ def _json_lines(path: Path, column: str, encoding: str | None) -> Iterator[pyarr
             raise Irregular from None
         if texts.null_count:  # The row may have its text under another key.
             raise Irregular
-        yield texts
+        yield from texts.chunks
 
 
 def _whole_lines(path: Path, encoding: str | None) -> Iterator[bytes]:

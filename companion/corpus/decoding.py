@@ -3,7 +3,6 @@
 import codecs
 import json
 import re
-from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import TextIO, cast
 import pyarrow
 from xopen import xopen
 
+from companion.arrays import strings
 from companion.errors import CompanionError
 
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
@@ -91,9 +91,7 @@ def utf8_chunks(path: Path, encoding: str | None) -> Iterator[bytes]:
             unfinished = _UNFINISHED.search(chunk, len(chunk) - 3) if more else None
             end = unfinished.start() if unfinished else len(chunk)
             chunk, pending = chunk[:end], chunk[end:]
-            offsets = pyarrow.py_buffer(array("i", [0, len(chunk)]))
-            buffers = [None, offsets, pyarrow.py_buffer(chunk)]
-            pyarrow.Array.from_buffers(pyarrow.string(), 1, buffers).validate(full=True)
+            strings([0, len(chunk)], chunk).validate(full=True)
             yield chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
 
 

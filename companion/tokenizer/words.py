@@ -14,6 +14,8 @@ import numpy
 import pyarrow
 import pyarrow.compute
 
+from companion.arrays import array, strings
+
 Split = tuple[numpy.ndarray, pyarrow.Array]  # a block's short words and its long ones
 
 BLOCK = 2**18  # bytes; small enough for the processor's cache
@@ -72,9 +74,9 @@ def split(block: bytearray) -> Split:
             cuts.append(_character_start(text, cuts[-1] + LONGEST_WORD))
         offsets = numpy.insert(offsets, word + 1, cuts[1:])
         is_long = numpy.insert(is_long, word, [True] * (len(cuts) - 1))
-    wanted = _array(pyarrow.bool_(), len(is_long), numpy.packbits(is_long, bitorder="little"))
+    wanted = array(pyarrow.bool_(), len(is_long), numpy.packbits(is_long, bitorder="little"))
     pool = pyarrow.system_memory_pool()  # Arrow's own pool would keep the memory after counting
-    return keys, pyarrow.compute.filter(_strings(offsets, data), wanted, memory_pool=pool)
+    return keys, pyarrow.compute.filter(strings(offsets, data), wanted, memory_pool=pool)
 
 
 def tables(split_blocks: Sequence[Split]) -> tuple[pyarrow.Table, pyarrow.Table]:
@@ -84,8 +86,8 @@ def tables(split_blocks: Sequence[Split]) -> tuple[pyarrow.Table, pyarrow.Table]
     ordered.sort()  # numpy.unique would sort a copy
     starts = numpy.flatnonzero(numpy.append(len(ordered) > 0, ordered[1:] != ordered[:-1]))
     distinct, counts = ordered[starts], numpy.diff(starts, append=len(ordered))
-    short_words = _strings(numpy.arange(len(distinct) + 1) * 8, distinct ^ _EIGHT_SPACES)
-    counted = _array(pyarrow.int64(), len(counts), counts.astype(numpy.int64))
+    short_words = strings(numpy.arange(len(distinct) + 1) * 8, distinct ^ _EIGHT_SPACES)
+    counted = array(pyarrow.int64(), len(counts), counts.astype(numpy.int64))
     return (
         pyarrow.Table.from_arrays([short_words, counted], ["word", "count"]),
         pyarrow.Table.from_arrays([pyarrow.chunked_array(long_words)], ["word"]),
@@ -104,12 +106,3 @@ def _character_start(text: bytearray, at: int) -> int:
     while text[at] & 0xC0 == 0x80:
         at -= 1
     return at
-
-
-def _strings(offsets: numpy.ndarray, data: numpy.ndarray) -> pyarrow.Array:
-    return _array(pyarrow.string(), len(offsets) - 1, offsets.astype(numpy.int32), data)
-
-
-def _array(kind: pyarrow.DataType, length: int, *buffers: numpy.ndarray) -> pyarrow.Array:
-    """An Arrow array over numpy's memory. `pyarrow.array` would import pandas."""
-    return pyarrow.Array.from_buffers(kind, length, [None, *map(pyarrow.py_buffer, buffers)])
