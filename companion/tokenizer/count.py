@@ -35,6 +35,8 @@ _DUCKDB_MEMORY = "250MB"
 _SLICE_BYTES = 32_000_000  # how much of a table one query groups or sorts
 _ROW_BYTES = 16  # what a row counts for, besides its word
 _SAMPLES_PER_SLICE = 64
+# Numbers compare faster than words. The high bits of the hash choose the sample.
+_WORD_HASH = "(hash(word) & 4294967295)"
 _SCANS = 12  # how often a table may be read through for its slices
 
 
@@ -104,13 +106,12 @@ class Counts:
     def add_up(self, table: str) -> None:
         """Leave one row for each word in `table`, with the sum of its counts."""
         self.db.execute("CREATE TABLE totals (word VARCHAR, count BIGINT)")
-        # Numbers compare faster than words. The high bits of the hash choose the sample.
-        for rows in self._slices(table, "(hash(word) & 4294967295)"):
+        for rows in self.slices(table):
             self.db.execute(f"INSERT INTO totals SELECT word, sum(count) FROM {rows} GROUP BY word")
         self.db.execute(f"DROP TABLE {table}; ALTER TABLE totals RENAME TO {table}")
 
     def commonest_first(self) -> Iterator[pyarrow.RecordBatch]:
-        for rows in self._slices("counts", "(-count, word)"):
+        for rows in self.slices("counts", "(-count, word)"):
             ordered = self.db.sql(f"FROM {rows} ORDER BY count DESC, word")
             yield from pyarrow.RecordBatchReader.from_stream(ordered)
 
@@ -204,7 +205,7 @@ class Counts:
         self.add_up(parts)
         self._compact_at[parts] = _SPARE_ROWS + 2 * self.ask(f"SELECT count(*) FROM {parts}")
 
-    def _slices(self, table: str, key: str) -> Iterator[str]:
+    def slices(self, table: str, key: str = _WORD_HASH) -> Iterator[str]:
         """Subqueries that cover `table` in the order of `key`, each small enough for the memory.
 
         DuckDB spills a plain table reliably. But a large GROUP BY or ORDER BY holds on to more

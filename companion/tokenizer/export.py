@@ -144,12 +144,15 @@ def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
     merges = []
     for piece in sorted(scores, key=lambda piece: (-scores[piece], -len(piece))):
         parts = list(piece)
-        while len(parts) > 2:
-            joined = [scores.get(left + right, -math.inf) for left, right in pairwise(parts)]
-            if (score := max(joined)) == -math.inf:
-                break
+        joined = [scores.get(left + right, -math.inf) for left, right in pairwise(parts)]
+        while len(parts) > 2 and (score := max(joined)) > -math.inf:
             best = joined.index(score)  # the leftmost, among equals
-            parts[best : best + 2] = [parts[best] + parts[best + 1]]
-        if len(parts) == 2 and all(part in scores for part in parts):
+            parts[best] += parts.pop(best + 1)
+            del joined[best]
+            if best > 0:
+                joined[best - 1] = scores.get(parts[best - 1] + parts[best], -math.inf)
+            if best < len(joined):
+                joined[best] = scores.get(parts[best] + parts[best + 1], -math.inf)
+        if len(parts) == 2 and parts[0] in scores and parts[1] in scores:
             merges.append((parts[0], parts[1]))
     return merges

@@ -81,13 +81,18 @@ def _sample(counts: Counts, budget: float) -> str:
 
 
 def lines(counts: Counts) -> Iterator[bytes]:
-    """`training` as sentencepiece's `word<TAB>count` entries. They outlive the connection."""
-    reader = pyarrow.RecordBatchReader.from_stream(  # pyarrow.table would import pandas
-        counts.db.sql(f"""
-            SELECT encode(
-                replace(replace(word, chr(10), '<unk>'), chr(9), '{TAB}') || chr(9) || count
-            ) FROM training
+    """`training` as sentencepiece's `text<TAB>count` entries. They outlive the connection.
+
+    Each entry costs sentencepiece time, so words with the same count share one, provided that its
+    split at spaces will part them again.
+    """
+    spelling = f"replace(replace(word, chr(10), '<unk>'), chr(9), '{TAB}')"
+    can_share = "word LIKE '▁%' AND word NOT LIKE '%▁'"
+    batches = []
+    for rows in counts.slices("training"):
+        entries = counts.db.sql(f"""
+            SELECT encode(string_agg({spelling}, '') || chr(9) || count) FROM {rows}
+            GROUP BY count, if({can_share}, (hash(word) % 64)::TEXT, '.' || word)
         """)
-    )
-    batches = reader.read_all().to_batches(2**13)
+        batches += pyarrow.RecordBatchReader.from_stream(entries).read_all().to_batches(2**13)
     return (line for batch in batches for line in batch[0].to_pylist())
