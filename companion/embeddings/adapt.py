@@ -81,7 +81,7 @@ class Adaptation:
             before = [evaluate(frozen, mapping.old, mapping.old_start, texts) for texts in tests]
             new = NewEmbeddings(frozen, mapping)
             if new.ids:
-                self.say(f"Building {len(new.ids):,} embeddings in {steps:,} steps")
+                self.say(f"Building {len(new.ids):,} embeddings")
                 tokenized = TokenizedCorpus(mapping.new, self.passages, self._seed)
                 self._note_unseen(tokenized, mapping)
                 with self._progress_bar(steps) as bar:

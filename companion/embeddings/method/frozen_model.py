@@ -4,6 +4,7 @@ New embeddings stay outside the model until they are finished, so a run that fai
 interrupted leaves the model as it was.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -38,10 +39,10 @@ class FrozenModel:
         self._input_scale = self.logit_scale = 1.0
         self._calibrate()
 
-    def early_states(self, embeddings: Tensor) -> Tensor:
-        """The (B, T, D) states after a quarter of the layers, where pieces have become words."""
+    def early_states(self, embeddings: Tensor, share: float) -> Tensor:
+        """The (B, T, D) states after this share of the layers, and after two at least."""
         assert self._layers is not None
-        depth = max(2, -(-len(self._layers) // 4))
+        depth = max(2, math.ceil(share * len(self._layers)))
         above = self._layers[depth] if depth < len(self._layers) else self._head
         return self._input_of(above, embeddings)
 
@@ -103,14 +104,20 @@ def freeze(model: PreTrainedModel) -> Iterator[FrozenModel]:
     weights = [(weight, weight.dtype, weight.requires_grad) for weight in model.parameters()]
     # float16 gradients underflow. Older CPUs, and GPUs as old as a T4, only emulate bfloat16.
     to_cast = {torch.float16} | (set() if has_native_bfloat16(model.device) else {torch.bfloat16})
+    layers = (m for m in model.modules() if m is not model.get_output_embeddings())
+    on_cpu = [m.weight for m in layers if isinstance(m, nn.Linear) and model.device.type == "cpu"]
     try:
         with without_hub_kernels(model):
             model.eval().requires_grad_(False)
             for weight, dtype, _ in weights:
                 if dtype in to_cast:
                     weight.data = weight.data.float()
+            for weight in on_cpu:  # A CPU multiplies by a matrix faster if it is stored by columns.
+                weight.data = weight.data.T.contiguous().T
             yield FrozenModel(model, tied)
     finally:
+        for weight in on_cpu:
+            weight.data = weight.data.contiguous()
         for weight, dtype, trainable in weights:
             weight.data = weight.data.to(dtype)
             weight.requires_grad_(trainable)
