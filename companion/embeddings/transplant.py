@@ -1,6 +1,8 @@
 """Move a pretrained model onto a different tokenizer."""
 
 import copy
+import itertools
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +18,8 @@ from companion.hf.devices import within_gpu_memory
 from companion.tokenizer.vocabulary import BYTE_PIECE, Vocabulary
 
 _LISTS_OF_IDS = ("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias")
+_COMPARED_PASSAGES = 3000
+_REPURPOSED, _SMOOTHING = 4 / 3, 3  # A ratio of a token's counts, and what is first added to both.
 
 
 def transplant(
@@ -34,10 +38,11 @@ def transplant(
 ) -> Adapted:
     """Move `model` onto `new_tokenizer`, learning from `source`, and report on held-out text.
 
-    Tokens that both tokenizers have keep their embeddings, and the others get new ones. The layers
-    never change. The special ids in the model's config and generation config follow the new
-    tokenizer. The chat template is kept if the new tokenizer has its tokens, and has no template of
-    its own. The other arguments are those of `extend`; `tokenizer` is the model's present one.
+    A token that both tokenizers have, and use about as often on `source`, keeps its embedding. The
+    others are trained, and listed in `new_ids`. The layers never change. The special ids in the
+    model's config and generation config follow the new tokenizer. The chat template is kept if the
+    new tokenizer has its tokens, and has no template of its own. The other arguments are those of
+    `extend`; `tokenizer` is the model's present one.
     """
     adapt.check_arguments(model, tokenizer, steps)
     corpus = Corpus(source, encoding=encoding)
@@ -68,11 +73,13 @@ def transplant(
             )
         adaptation.warn_about_export(folder)
 
-        changes = adaptation.apply(model, mapping, steps)
+        trained = refit_repurposed(mapping, adaptation.passages) if steps else mapping
+        changes = adaptation.apply(model, trained, steps)
         _update_ids(model, saved, mapping, corpus.note)
+        new_ids = sorted(trained.spellings)
         if out is not None:
-            adapt.save(model, sorted(mapping.spellings), folder)
-    return adapt.result(model, saved, sorted(mapping.spellings), changes, corpus, out)
+            adapt.save(model, new_ids, folder)
+    return adapt.result(model, saved, new_ids, changes, corpus, out)
 
 
 def _template_needs(old: PreTrainedTokenizerFast, new: PreTrainedTokenizerFast) -> str:
@@ -129,6 +136,27 @@ def match_tokens(
         if i not in kept
     }
     return TokenMapping(old, new, kept, spellings, *starts)
+
+
+def refit_repurposed(mapping: TokenMapping, passages: list[str]) -> TokenMapping:
+    """Treat as new each shared token that the two tokenizers use in different places.
+
+    A piece such as "in" now starts words whose old tokens are gone, or has lost its places to new
+    tokens. Its old embedding would predict it as often as before, so it is only a starting point.
+    """
+    old_counts, new_counts = (
+        Counter(itertools.chain.from_iterable(vocabulary.encode(passages[:_COMPARED_PASSAGES])))
+        for vocabulary in (mapping.old, mapping.new)
+    )
+    kept, spellings = dict(mapping.kept), dict(mapping.spellings)
+    for new_id, old_id in mapping.kept.items():
+        fewer, more = sorted([old_counts[old_id], new_counts[new_id]])
+        if (
+            more + _SMOOTHING > _REPURPOSED * (fewer + _SMOOTHING)
+            and new_id not in mapping.new.added
+        ):
+            spellings[new_id] = [kept.pop(new_id)]
+    return mapping._replace(kept=kept, spellings=spellings)
 
 
 def _byte_pieces_last(vocabulary: Vocabulary) -> list[int]:

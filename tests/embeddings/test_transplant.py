@@ -1,4 +1,6 @@
 import copy
+from collections import Counter
+from itertools import chain
 
 import pytest
 import torch
@@ -54,9 +56,12 @@ def test_across_families_through_a_save_and_a_reload(
         ids = config.bos_token_id, config.eos_token_id, config.pad_token_id
         assert ids == (new.bos_token_id, new.eos_token_id, new.pad_token_id)
 
-    shared = [(spelt(old, text), spelt(new, text)) for text in (" de", "a", "ç", "\n", " a")]
-    old_ids, new_ids = map(list, zip(*shared, (old.eos_token_id, new.eos_token_id), strict=True))
-    assert not set(new_ids) & set(result.new_ids)
+    shared = {spelt(new, text): spelt(old, text) for text in (" de", "a", "ç", "\n", " a", "7")}
+    shared[new.eos_token_id] = old.eos_token_id
+    new_ids = sorted(set(shared) - set(result.new_ids))
+    old_ids = [shared[i] for i in new_ids]
+    # No piece of any of these tokenizers holds a line end or a 7, so both use those alike.
+    assert {new.eos_token_id, spelt(new, "\n"), spelt(new, "7")} <= set(new_ids)
     for name, weight in loaded.state_dict().items():
         was = before.state_dict()[name]
         if len(was) == before.config.vocab_size:
@@ -82,6 +87,33 @@ def test_it_keeps_the_quality_that_a_bare_swap_loses(
     ]
     assert scores == sorted(scores, reverse=True)
     assert scores[2] < 1.1 * bits_per_byte(model, old, test) < 0.7 * scores[0]
+
+
+@pytest.mark.parametrize(("family", "target"), [("bytes", "larger"), ("larger", "pieces")])
+def test_a_shared_token_is_trained_only_if_its_use_has_changed(
+    tiny, tokenizer_folders, portuguese, family, target
+):
+    model, old = tiny(family=family)
+    rows = model.lm_head.weight.detach().clone()
+    closed, trained = (
+        transplant(copy.deepcopy(model), old, tokenizer_folders[target], portuguese[:40], steps=n)
+        for n in (0, 4)
+    )
+    new = trained.tokenizer
+    counts = [Counter(chain(*each(portuguese[:40]).input_ids)) for each in (old, new)]
+    ratios = {True: [], False: []}
+    for new_id in set(range(len(new))) - set(closed.new_ids):
+        (old_id,) = torch.where((rows == closed.model.lm_head.weight[new_id]).all(dim=1))[
+            0
+        ].tolist()
+        is_trained = new_id in trained.new_ids
+        assert torch.equal(trained.model.lm_head.weight[new_id], rows[old_id]) != is_trained
+        fewer, more = sorted([counts[0][old_id], counts[1][new_id]])
+        if more == 0:
+            assert not is_trained
+        elif more > 100:
+            ratios[is_trained].append(fewer / more)
+    assert max(ratios[True]) < 0.85 and min(ratios[False]) > 0.65
 
 
 def test_the_same_tokenizer_changes_nothing(tiny, portuguese):
