@@ -22,9 +22,17 @@ def split(corpora: Path, language: str) -> tuple[list[str], list[str]]:
     return _paragraphs(others, "cp1252"), _paragraphs(held_out, "cp1252")
 
 
-def other_portuguese() -> list[str]:
-    """Modern news and academic prose, where Machado de Assis wrote fiction before 1908."""
-    return data.texts("portuguese", 10_000)
+def other_domain(corpora: Path, language: str) -> list[str]:
+    """Text of another kind than the corpus, or none if we have none in this language.
+
+    Machado de Assis wrote fiction before 1908, so the Portuguese is modern news and academic prose.
+    The German is reviews and news, from the Universal Dependency Treebank (McDonald et al., 2013).
+    """
+    if language == "german":
+        file = corpora / "universal_treebanks_v20/std/de/de-universal-test.conll"
+        sentences = file.read_text(encoding="utf-8").strip().split("\n\n")
+        return [" ".join(line.split("\t")[1] for line in s.split("\n")) for s in sentences]
+    return data.texts("portuguese", 10_000) if language == "portuguese" else []
 
 
 def english() -> list[str]:

@@ -3,16 +3,16 @@
     micromamba create -p build/nltk -c conda-forge --no-deps nltk_data
     python benchmarks/vocabulary.py build/nltk/lib/nltk_data/corpora [PART ...]
 
-The parts are portuguese, german, greek, transplant, speed, control and curve; none means all.
-All of it takes over an hour. Each finished row is kept in build/vocabulary, so a run can be
-resumed; delete that folder to measure afresh.
+The parts are portuguese, german, greek, transplant, german-transplant, seeds, larger (which is
+SmolLM2-360M), speed, control and curve; none means all. All of it takes over an hour. Each finished
+row is kept in build/vocabulary, so a run can be resumed; delete that folder to measure afresh.
 
 Portuguese is Machado de Assis, with three whole novels held out. German and Greek are Europarl,
 with the last day of debate held out. Tokens and round trips are counted on all the held-out text.
 Bits per byte is measured by stock transformers, in float32, on 50 kB of random passages from it,
-on 15 kB of Wikipedia's English (BoolQ's passages), and on 15 kB of modern Portuguese news and
-academic prose. Next-token training changes only the new embeddings, at the best of six learning
-rates. Seconds are for the whole command, on otherwise idle cores with the pinned versions.
+on 15 kB of Wikipedia's English (BoolQ's passages), and on 15 kB of another domain, which
+languages.py describes. Next-token training changes only the new embeddings, at the best of six
+learning rates. Seconds are for the whole command, on otherwise idle cores with the pinned versions.
 
 For the speed of generation, each model samples 64 tokens after each of 32 held-out openings, in
 batches of 16, and the models take turns.
@@ -36,7 +36,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from companion.embeddings import DEFAULT_STEPS
 
-MODEL = "HuggingFaceTB/SmolLM2-135M"
+MODEL, LARGER = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"
 WORK = Path("build/vocabulary")
 Pair = tuple[Any, Any]  # a model and its tokenizer
 
@@ -68,8 +68,9 @@ class Language:
             "held out": languages.passages(self.held_out, 50),
             "English": languages.passages(languages.english(), 15),
         }
-        if name == "portuguese":
-            self.tests["other domain"] = languages.passages(languages.other_portuguese(), 15)
+        if other := languages.other_domain(corpora, name):
+            self.tests["other domain"] = languages.passages(other, 15)
+        self.untouched = "untouched"  # the row that the others are compared with
 
     def kept(self, name: str, compute: Callable[[], Any]) -> Any:
         file = self.folder / f"{name}.json"
@@ -82,7 +83,7 @@ class Language:
             pair = make()
             return {test: measure(*pair, texts) for test, texts in self.tests.items()}
 
-        found, base = self.kept(name, scores), self.kept("untouched", scores)
+        found, base = self.kept(name, scores), self.kept(self.untouched, scores)
         cells = [
             f"{test} {found[test]['bits']:.3f} ({found[test]['bits'] / base[test]['bits'] - 1:+.1%}"
             f", tokens {found[test]['tokens'] / base[test]['tokens'] - 1:+.1%})"
@@ -164,6 +165,19 @@ def curve(language: Language) -> None:
         language.extend(steps)
 
 
+def seeds(language: Language) -> None:
+    language.extend(DEFAULT_STEPS)
+    for seed in (1, 2):
+        words = "extend", MODEL, language.corpus, "--new-tokens", 1000, "--seed", seed
+        language.adapted(f"extend with seed {seed}", *words)
+
+
+def larger(language: Language) -> None:
+    language.untouched = "untouched 360M"
+    language.row(language.untouched, lambda: load(LARGER))
+    language.adapted("extend 360M", "extend", LARGER, language.corpus, "--new-tokens", 1000)
+
+
 def transplant(language: Language) -> None:
     language.command("tokenizer", "train-tokenizer", language.corpus, "--vocab-size", 8000)
     tokenizer = language.folder / "tokenizer"
@@ -209,14 +223,20 @@ def speed(language: Language) -> None:
             )
 
 
+PARTS = {
+    **{name: (name, compare) for name in ("portuguese", "german", "greek")},
+    "german-transplant": ("german", transplant),
+    **{f.__name__: ("portuguese", f) for f in (transplant, seeds, larger, speed, control, curve)},
+}
+
+
 def main(corpora: str, *parts: str) -> None:
     transformers.logging.disable_progress_bar()
-    portuguese_only = {"transplant": transplant, "speed": speed, "control": control, "curve": curve}
-    for part in parts or ("portuguese", "german", "greek", *portuguese_only):
+    for name, run in [PARTS[part] for part in parts or PARTS]:
         torch.manual_seed(0)
-        language = Language(Path(corpora), "portuguese" if part in portuguese_only else part)
+        language = Language(Path(corpora), name)
         language.row("untouched", load)
-        portuguese_only.get(part, compare)(language)
+        run(language)
 
 
 if __name__ == "__main__":
