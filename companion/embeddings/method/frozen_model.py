@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from companion.errors import CompanionError
+from companion.heap import trim
 from companion.hf.devices import has_native_bfloat16
 from companion.hf.loading import without_hub_kernels
 from companion.hf.models import is_causal_lm, is_tied, max_positions
@@ -114,15 +115,17 @@ def freeze(model: PreTrainedModel) -> Iterator[FrozenModel]:
                     weight.data = weight.data.float()
             for weight in on_cpu:  # A CPU multiplies by a matrix faster if it is stored by columns.
                 weight.data = weight.data.T.contiguous().T
+            trim()  # Each copy leaves a hole in the heap.
             yield FrozenModel(model, tied)
     finally:
-        for weight in on_cpu:
-            weight.data = weight.data.contiguous()
         for weight, dtype, trainable in weights:
             weight.data = weight.data.to(dtype)
             weight.requires_grad_(trainable)
+        for weight in on_cpu:
+            weight.data = weight.data.contiguous()
         for module, training in modes:
             module.training = training
+        trim()
 
 
 def check_supported(model: PreTrainedModel) -> None:

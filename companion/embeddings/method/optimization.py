@@ -46,6 +46,6 @@ def minimise(
         with torch.enable_grad():
             loss().backward()
         optimizer.step()
-        if step % 8 == 0:
+        if step % 5 == 0:
             trim()  # Batches vary in size, which fragments the heap.
         on_step()
