@@ -185,6 +185,7 @@ def test_an_interrupt_leaves_the_model_and_the_disk_alone(tiny, portuguese, tmp_
     with pytest.raises(KeyboardInterrupt):
         extend(model, tokenizer, portuguese[:40], tmp_path / "out")
     assert_unchanged(model, before)
+    assert all(weight.is_contiguous() for weight in model.parameters())  # safetensors needs that
     assert not list(tmp_path.iterdir())
 
 
