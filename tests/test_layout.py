@@ -8,7 +8,7 @@ PACKAGE = Path(__file__).parents[1] / "companion"
 LAYERS = """
     __main__ cli course comparison checks.api checks.script checks.peers checks.registry
     checks.rules checks.fixes checks.context checks.logs checks.report checks preparation
-    embeddings evaluation helpers rehearsal hf tokenizer corpus strips heap folders errors
+    embeddings evaluation helpers rehearsal hf tokenizer corpus arrays strips heap folders errors
 """.split()  # noqa: SIM905
 # Python documents these, in spite of their underscores.
 DOCUMENTED = {"_exit", "_getframe", "_current_frames", "_fields", "_replace", "_repr_html_"}
