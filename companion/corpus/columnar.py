@@ -32,7 +32,6 @@ def read_column(path: Path, column: str, encoding: str | None) -> Iterator[tuple
         if b"\r" in chunk:
             chunk = _lines(compute.replace_substring(kept, "\r\n", "\n"))
         yield chunk, len(kept), len(texts) - len(kept)
-    pyarrow.default_memory_pool().release_unused()
 
 
 def _lines(texts: pyarrow.Array) -> bytes:

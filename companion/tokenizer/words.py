@@ -23,8 +23,7 @@ LONGEST_WORD = 2**13  # bytes; a longer run with no space is cut as if a line en
 _SPACE, _LINE_END = b" \n"
 _KEY = numpy.dtype("<u8")
 _EIGHT_SPACES = numpy.frombuffer(b" " * 8, _KEY)[0]
-# A mask for each length. The last is for all the long words, which it turns into zero.
-_FIRST_BYTES = numpy.array([*(256**length - 1 for length in range(9)), 0], _KEY)
+_FIRST_BYTES = numpy.array([256**length - 1 for length in range(9)], _KEY)  # a mask for each length
 
 # A word from `tables`, without its padding, and with its leading spaces as sentencepiece spells
 # them. Doing this costs more than counting does, so it is left until each word is there only once.
@@ -47,7 +46,7 @@ def blocks(chunks: Iterable[bytes]) -> Iterator[bytearray]:
 
 
 def split(block: bytearray) -> Split:
-    """An integer for each word, or else zero and a string, which has the word's closing space."""
+    """An integer for each short word, and a string, with its closing space, for each long one."""
     text = block + b"\n".ljust(8, b"\0")  # so that eight bytes can be read at any word's start
     data = numpy.frombuffer(text, numpy.uint8)
     is_space, is_line_end = data == _SPACE, data == _LINE_END
@@ -59,15 +58,15 @@ def split(block: bytearray) -> Split:
     offsets = numpy.concatenate([[0], ends + 1])
     starts = offsets[:-1]
     lengths = ends - starts
-    is_long = lengths > 8
+    is_short, is_long = lengths <= 8, lengths > 8
     # An empty word is a lone space if a space opened it. Otherwise it is a blank line.
     empty = numpy.flatnonzero(lengths == 0)
-    is_long[empty] = is_space[starts[empty] - 1]
+    is_short[empty] = is_space[starts[empty] - 1]
+    short = numpy.flatnonzero(is_short)
     eight_bytes_at = numpy.ndarray(len(text) - 7, _KEY, text, strides=(1,))
     # No word holds a space now, so spaces can pad it. The XOR makes that padding all zero bits.
-    keys = eight_bytes_at[starts]
-    keys ^= _EIGHT_SPACES
-    keys &= _FIRST_BYTES.take(lengths, mode="clip")
+    keys = eight_bytes_at[starts.take(short)] ^ _EIGHT_SPACES
+    keys &= _FIRST_BYTES.take(lengths.take(short))
 
     for word in numpy.flatnonzero(lengths > LONGEST_WORD)[::-1]:
         cuts = [starts[word]]
@@ -85,7 +84,6 @@ def tables(split_blocks: Sequence[Split]) -> tuple[pyarrow.Table, pyarrow.Table]
     keys, long_words = zip(*split_blocks, strict=True)
     ordered = numpy.concatenate(keys)
     ordered.sort()  # numpy.unique would sort a copy
-    ordered = ordered[ordered.searchsorted(_KEY.type(1)) :]
     starts = numpy.flatnonzero(numpy.append(len(ordered) > 0, ordered[1:] != ordered[:-1]))
     distinct, counts = ordered[starts], numpy.diff(starts, append=len(ordered))
     short_words = strings(numpy.arange(len(distinct) + 1) * 8, distinct ^ _EIGHT_SPACES)
