@@ -60,7 +60,7 @@ def test_across_families_through_a_save_and_a_reload(
     shared[new.eos_token_id] = old.eos_token_id
     new_ids = sorted(set(shared) - set(result.new_ids))
     old_ids = [shared[i] for i in new_ids]
-    # No piece of any of these tokenizers holds a line end or a 7, so both use those alike.
+    # None of these tokenizers joins a line end or a 7 to anything, so both use those alike.
     assert {new.eos_token_id, spelt(new, "\n"), spelt(new, "7")} <= set(new_ids)
     for name, weight in loaded.state_dict().items():
         was = before.state_dict()[name]
@@ -103,9 +103,7 @@ def test_a_shared_token_is_trained_only_if_its_use_has_changed(
     counts = [Counter(chain(*each(portuguese[:40]).input_ids)) for each in (old, new)]
     ratios = {True: [], False: []}
     for new_id in set(range(len(new))) - set(closed.new_ids):
-        (old_id,) = torch.where((rows == closed.model.lm_head.weight[new_id]).all(dim=1))[
-            0
-        ].tolist()
+        old_id = (rows == closed.model.lm_head.weight[new_id]).all(dim=1).nonzero().item()
         is_trained = new_id in trained.new_ids
         assert torch.equal(trained.model.lm_head.weight[new_id], rows[old_id]) != is_trained
         fewer, more = sorted([counts[0][old_id], counts[1][new_id]])
