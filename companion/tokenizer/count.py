@@ -13,16 +13,18 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
+import numpy
 import pyarrow
 from tqdm import tqdm
 
 from companion.corpus import Corpus, Source
 from companion.errors import CompanionError, printable
 from companion.folders import whole_file
+from companion.heap import trim
 from companion.tokenizer import stored_counts, words
+from companion.tokenizer.tally import Tally
 
-_BLOCKS_PER_BATCH, _BATCHES_PER_ROUND = 16, 10
-_LONG_WORDS_PER_QUERY = 1_500_000  # about one round of prose; all of them may be distinct
+_BLOCKS_PER_BATCH, _BATCHES_PER_ROUND = 16, 6
 _SPARE_ROWS = 8_000_000  # partial counts that may pile up before they are summed
 # Text is never normalized. These are hard to see in an editor, so they are reported when common.
 _INVISIBLE = {
@@ -95,6 +97,7 @@ class Counts:
     def __init__(self, db: duckdb.DuckDBPyConnection, corpus: Corpus) -> None:
         self.db, self._corpus = db, corpus
         self.sources: set[str] = set()  # the fingerprints of the files that were counted
+        self._tally = Tally()
         self._compact_at = dict.fromkeys(_PARTS, _SPARE_ROWS)
         for parts in _PARTS:
             db.execute(f"CREATE TABLE {parts} (word VARCHAR, count BIGINT)")
@@ -144,6 +147,7 @@ class Counts:
         self.db.execute(f"SET threads = {threads}")
         if batches:
             self._add_round(batches)
+        self._empty_tally()
 
     def add_table(self, path: Path) -> None:
         import pyarrow.parquet
@@ -165,7 +169,10 @@ class Counts:
                         f"{4 * words.LONGEST_WORD:,} characters."
                     )
                 starts_a_word |= self.ask("SELECT bool_or(word[1] IN (' ', '▁')) FROM shard")
-                self._insert("from_tables", "SELECT replace(word, ' ', '▁'), count FROM shard")
+                self.db.execute(
+                    "INSERT INTO from_tables SELECT replace(word, ' ', '▁'), count FROM shard"
+                )
+                self._compact_if_large("from_tables")
             if file.metadata.num_rows and not starts_a_word:
                 raise CompanionError(
                     f"No word in {path} starts with a space or '▁'. Each word must keep the "
@@ -175,7 +182,6 @@ class Counts:
     def finish(self) -> None:
         # From here on, freed memory must go back to the system, for sentencepiece to use.
         self.db.execute("SET allocator_bulk_deallocation_flush_threshold = '1MB'")
-        self._compact("from_text")
         self.db.execute("ALTER TABLE from_tables RENAME TO counts")
         self.db.execute(f"INSERT INTO counts SELECT {words.SPELLING_SQL}, count FROM from_text")
         self.db.execute("DROP TABLE from_text")
@@ -186,24 +192,33 @@ class Counts:
                 self._corpus.note(f"{share:.0%} of the words {what}")
 
     def _add_round(self, batches: list[Future[list[words.Split]]]) -> None:
-        short, long = words.tables([block for batch in batches for block in batch.result()])
-        batches.clear()  # DuckDB can use their memory
-        for start in range(0, len(long), _LONG_WORDS_PER_QUERY):
-            self.db.register("batch", _Stream(long.slice(start, _LONG_WORDS_PER_QUERY)))
-            self.db.execute("INSERT INTO from_text SELECT word, count(*) FROM batch GROUP BY word")
-        self.db.register("batch", _Stream(short))
-        self._insert("from_text", "FROM batch")
+        blocks = (block for batch in batches for block in batch.result())
+        short, medium, long = map(list, zip(*blocks, strict=True))
+        batches.clear()
+        self._tally.add_short(_joined(short))
+        self._tally.add_medium(_joined(medium))
+        table = pyarrow.Table.from_arrays([pyarrow.chunked_array(long)], ["word"])
+        self._insert(table, "SELECT word, count(*) FROM batch GROUP BY word")
+        del table, long
+        if not self._tally.make_room():
+            self._empty_tally()
+        self._compact_if_large("from_text")
+
+    def _empty_tally(self) -> None:
+        for table in self._tally.take_all():
+            self._insert(table, "FROM batch")
+
+    def _insert(self, batch: pyarrow.Table, query: str) -> None:
+        self.db.register("batch", _Stream(batch))
+        self.db.execute(f"INSERT INTO from_text {query}")
         self.db.unregister("batch")
 
-    def _insert(self, parts: str, query: str) -> None:
-        """Add partial counts. Summing them now and then keeps the disk's use bounded too."""
-        self.db.execute(f"INSERT INTO {parts} {query}")
+    def _compact_if_large(self, parts: str) -> None:
+        """Summing partial counts now and then keeps the disk's use bounded too."""
         if self.ask(f"SELECT count(*) FROM {parts}") > self._compact_at[parts]:
-            self._compact(parts)
-
-    def _compact(self, parts: str) -> None:
-        self.add_up(parts)
-        self._compact_at[parts] = _SPARE_ROWS + 2 * self.ask(f"SELECT count(*) FROM {parts}")
+            trim()  # DuckDB will need the memory that the arrays have freed.
+            self.add_up(parts)
+            self._compact_at[parts] = _SPARE_ROWS + 2 * self.ask(f"SELECT count(*) FROM {parts}")
 
     def slices(self, table: str, key: str = _WORD_HASH) -> Iterator[str]:
         """Subqueries that cover `table` in the order of `key`, each small enough for the memory.
@@ -233,6 +248,13 @@ class Counts:
                     self.db.execute(f"DROP TABLE {source}_part")
 
         return divide(table, range(1 + (self.ask("SELECT len(getvariable('bounds'))") or 0)))
+
+
+def _joined(arrays: list[numpy.ndarray]) -> numpy.ndarray:
+    """The arrays as one. The list is emptied, so that they are not in memory twice."""
+    whole = numpy.concatenate(arrays)
+    arrays.clear()
+    return whole
 
 
 @contextmanager

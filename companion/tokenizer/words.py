@@ -4,11 +4,11 @@ To sentencepiece, each line starts with one extra space, and a word is a run of 
 whatever follows up to the next space. A plain split at spaces gives the same words once two bytes
 trade places: a line end becomes a space, and each space after a word's first becomes a line end.
 
-Most words fit in eight bytes. Each of those is read as one integer, because sorting integers
-counts them several times faster than hashing strings does. The longer words stay strings.
+Most words fit in eight bytes, and nearly all in sixteen. Those are read as one or two integers,
+because sorting integers counts them faster than hashing strings does. Longer words stay strings.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy
 import pyarrow
@@ -16,16 +16,16 @@ import pyarrow.compute
 
 from companion.arrays import array, strings
 
-Split = tuple[numpy.ndarray, pyarrow.Array]  # a block's short words and its long ones
+Split = tuple[numpy.ndarray, numpy.ndarray, pyarrow.Array]  # short, medium and long words
 
 BLOCK = 2**18  # bytes; small enough for the processor's cache
 LONGEST_WORD = 2**13  # bytes; a longer run with no space is cut as if a line ended there
 _SPACE, _LINE_END = b" \n"
-_KEY = numpy.dtype("<u8")
-_EIGHT_SPACES = numpy.frombuffer(b" " * 8, _KEY)[0]
-_FIRST_BYTES = numpy.array([256**length - 1 for length in range(9)], _KEY)  # a mask for each length
+KEY = numpy.dtype("<u8")
+EIGHT_SPACES = numpy.frombuffer(b" " * 8, KEY)[0]
+_FIRST_BYTES = numpy.array([256**length - 1 for length in range(9)], KEY)  # a mask for each length
 
-# A word from `tables`, without its padding, and with its leading spaces as sentencepiece spells
+# A counted word, without its padding, and with its leading spaces as sentencepiece spells
 # them. Doing this costs more than counting does, so it is left until each word is there only once.
 SPELLING_SQL = "'▁' || replace(replace(word, ' ', ''), chr(10), '▁')"
 
@@ -46,7 +46,7 @@ def blocks(chunks: Iterable[bytes]) -> Iterator[bytearray]:
 
 
 def split(block: bytearray) -> Split:
-    """An integer for each short word, and a string, with its closing space, for each long one."""
+    """One integer for a short word, two for a medium one, and a string with its closing space."""
     text = block + b"\n".ljust(8, b"\0")  # so that eight bytes can be read at any word's start
     data = numpy.frombuffer(text, numpy.uint8)
     is_space, is_line_end = data == _SPACE, data == _LINE_END
@@ -58,15 +58,19 @@ def split(block: bytearray) -> Split:
     offsets = numpy.concatenate([[0], ends + 1])
     starts = offsets[:-1]
     lengths = ends - starts
-    is_short, is_long = lengths <= 8, lengths > 8
+    is_short, is_long = lengths <= 8, lengths > 16
+    medium = numpy.flatnonzero(~(is_short | is_long))
     # An empty word is a lone space if a space opened it. Otherwise it is a blank line.
     empty = numpy.flatnonzero(lengths == 0)
     is_short[empty] = is_space[starts[empty] - 1]
     short = numpy.flatnonzero(is_short)
-    eight_bytes_at = numpy.ndarray(len(text) - 7, _KEY, text, strides=(1,))
+    eight_bytes_at = numpy.ndarray(len(text) - 7, KEY, text, strides=(1,))
     # No word holds a space now, so spaces can pad it. The XOR makes that padding all zero bits.
-    keys = eight_bytes_at[starts.take(short)] ^ _EIGHT_SPACES
+    keys = eight_bytes_at[starts.take(short)] ^ EIGHT_SPACES
     keys &= _FIRST_BYTES.take(lengths.take(short))
+    sixteen_bytes_at = numpy.ndarray(max(0, len(text) - 15), "V16", text, strides=(1,))
+    pairs = sixteen_bytes_at[starts.take(medium)].view(KEY).reshape(-1, 2) ^ EIGHT_SPACES
+    pairs[:, 1] &= _FIRST_BYTES.take(lengths.take(medium) - 8)
 
     for word in numpy.flatnonzero(lengths > LONGEST_WORD)[::-1]:
         cuts = [starts[word]]
@@ -76,22 +80,7 @@ def split(block: bytearray) -> Split:
         is_long = numpy.insert(is_long, word, [True] * (len(cuts) - 1))
     wanted = array(pyarrow.bool_(), len(is_long), numpy.packbits(is_long, bitorder="little"))
     pool = pyarrow.system_memory_pool()  # Arrow's own pool would keep the memory after counting
-    return keys, pyarrow.compute.filter(strings(offsets, data), wanted, memory_pool=pool)
-
-
-def tables(split_blocks: Sequence[Split]) -> tuple[pyarrow.Table, pyarrow.Table]:
-    """The short words with their counts, and every occurrence of a long word."""
-    keys, long_words = zip(*split_blocks, strict=True)
-    ordered = numpy.concatenate(keys)
-    ordered.sort()  # numpy.unique would sort a copy
-    starts = numpy.flatnonzero(numpy.append(len(ordered) > 0, ordered[1:] != ordered[:-1]))
-    distinct, counts = ordered[starts], numpy.diff(starts, append=len(ordered))
-    short_words = strings(numpy.arange(len(distinct) + 1) * 8, distinct ^ _EIGHT_SPACES)
-    counted = array(pyarrow.int64(), len(counts), counts.astype(numpy.int64))
-    return (
-        pyarrow.Table.from_arrays([short_words, counted], ["word", "count"]),
-        pyarrow.Table.from_arrays([pyarrow.chunked_array(long_words)], ["word"]),
-    )
+    return keys, pairs, pyarrow.compute.filter(strings(offsets, data), wanted, memory_pool=pool)
 
 
 def _last_boundary(buffer: bytearray) -> int:

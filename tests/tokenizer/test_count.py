@@ -1,3 +1,4 @@
+import itertools
 import os
 import re
 import signal
@@ -18,7 +19,7 @@ from hypothesis import strategies as st
 
 from companion import CompanionError, count_words, train_tokenizer
 from companion.corpus import Corpus
-from companion.tokenizer import count, table, words
+from companion.tokenizer import count, table, tally, words
 
 
 def by_the_documented_rule(text):
@@ -38,17 +39,30 @@ def read(path):
         max_size=60,
     ),
     block=st.integers(70, 100),
+    multiplier=st.sampled_from([tally._GOLDEN_RATIO, numpy.uint64(0)]),  # At 0, all hashes collide.
 )
-def test_counts_follow_the_rule_wherever_the_blocks_end(parts, block):
+def test_counts_follow_the_rule_wherever_the_blocks_end(parts, block, multiplier):
     text = "".join(parts) * 3
     text = re.sub("[^ \n]{13,}", "abcdefghi", text)  # no word may outgrow these tiny blocks
     text = re.sub(" {30,}", " ", text)
     with (
         patch.object(words, "BLOCK", block),
         patch.multiple(count, _BLOCKS_PER_BATCH=1, _BATCHES_PER_ROUND=2, _SPARE_ROWS=5),
-        patch.object(count, "_LONG_WORDS_PER_QUERY", 2),
+        patch.multiple(tally, _ROWS_TO_SUM=8, _TOO_MANY_TO_SUM=20, _FULL=12, _ROWS_PER_TABLE=5),
+        patch.object(tally, "_GOLDEN_RATIO", multiplier),
         count.counted(Corpus(iter([text])), None, progress=False) as counts,
     ):
+        assert dict(counts.db.sql("FROM counts").fetchall()) == by_the_documented_rule(text)
+
+
+def test_words_that_differ_in_one_byte_are_kept_apart_at_every_length():
+    variants = [
+        "a" * before + odd + "a" * after
+        for before, after in itertools.product(range(19), repeat=2)
+        for odd in "ab\0"
+    ]
+    text = " ".join(variants) + "\n" + "  ".join(variants[::2])
+    with count.counted(Corpus(iter([text])), None, progress=False) as counts:
         assert dict(counts.db.sql("FROM counts").fetchall()) == by_the_documented_rule(text)
 
 
