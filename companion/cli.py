@@ -15,6 +15,7 @@ import companion
 from companion.comparison import DEFAULT_BATCH_SIZE, DEFAULT_LIMIT, DEFAULT_MAX_LENGTH
 from companion.embeddings import DEFAULT_STEPS
 from companion.errors import CompanionError, UsageError, printable
+from companion.heap import share_one_heap
 
 _OVERWRITE = "Replace this command's own files in the output, and no others."
 _COURSE_MODULES = {
@@ -210,6 +211,7 @@ def train_tokenizer(sources: tuple[Path, ...], **options: Any) -> None:
     Parquet, Arrow or Excel file, a folder, a glob, a hub data set as
     hf:OWNER/NAME[:CONFIG[:SPLIT]], or a table from count-words.
     """
+    share_one_heap()  # sentencepiece can then reuse all the memory that counting has freed.
     _say(companion.train_tokenizer(sources, **options))
 
 

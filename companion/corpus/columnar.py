@@ -13,7 +13,7 @@ from companion.corpus.decoding import utf8_chunks
 from companion.corpus.formats import explained, format_of
 from companion.errors import CompanionError
 
-_BATCH_BYTES, _BATCH_ROWS = 2**19, 2048  # A batch of Parquet is the smaller of the two.
+_BATCH_BYTES, _BATCH_ROWS = 2**21, 2048  # A batch of Parquet is the smaller of the two.
 _LONGEST_LINE = 2**22  # bytes
 
 

@@ -25,7 +25,7 @@ _NOT_UTF8 = (
 )
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x19]")
-_CHUNK = 2**18  # bytes or characters
+_CHUNK = 2**20  # bytes or characters
 _UNFINISHED = re.compile(rb"(\r|[\xc0-\xff][\x80-\xbf]{0,2})?\Z")  # The next byte may continue it.
 _BAD_BYTES = "\udfff"  # No sound text holds half of a surrogate pair.
 codecs.register_error(

@@ -24,7 +24,7 @@ from companion.heap import trim
 from companion.tokenizer import stored_counts, words
 from companion.tokenizer.tally import Tally
 
-_BLOCKS_PER_BATCH, _BATCHES_PER_ROUND = 16, 6
+_BLOCKS_PER_BATCH, _BATCHES_PER_ROUND = 8, 6
 _SPARE_ROWS = 8_000_000  # partial counts that may pile up before they are summed
 # Text is never normalized. These are hard to see in an editor, so they are reported when common.
 _INVISIBLE = {

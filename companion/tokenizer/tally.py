@@ -10,9 +10,9 @@ from companion.tokenizer.words import EIGHT_SPACES, KEY
 
 Counted = tuple[numpy.ndarray, numpy.ndarray]  # words as rows of two integers, and their counts
 
-_ROWS_TO_SUM = 1_500_000  # partial counts that may pile up before they are summed
-_TOO_MANY_TO_SUM = 2_000_000  # summing takes about 90 bytes a row
-_FULL = 1_100_000  # with more rows left than this, summing again would gain little
+_ROWS_TO_SUM = 2_000_000  # partial counts that may pile up before they are summed
+_TOO_MANY_TO_SUM = 2_500_000  # summing takes about 90 bytes a row
+_FULL = 1_500_000  # with more rows left than this, summing again would gain little
 _ROWS_PER_TABLE = 250_000
 _GOLDEN_RATIO = numpy.uint64(0x9E3779B97F4A7C15)  # the multiplier of Fibonacci hashing
 

@@ -18,7 +18,7 @@ from companion.arrays import array, strings
 
 Split = tuple[numpy.ndarray, numpy.ndarray, pyarrow.Array]  # short, medium and long words
 
-BLOCK = 2**18  # bytes; small enough for the processor's cache
+BLOCK = 2**19  # bytes; small enough for the processor's cache
 LONGEST_WORD = 2**13  # bytes; a longer run with no space is cut as if a line ended there
 _SPACE, _LINE_END = b" \n"
 KEY = numpy.dtype("<u8")
@@ -35,7 +35,7 @@ def blocks(chunks: Iterable[bytes]) -> Iterator[bytearray]:
     buffer = bytearray()
     for chunk in chunks:
         for start in range(0, len(chunk), BLOCK):
-            buffer += chunk[start : start + BLOCK]
+            buffer += memoryview(chunk)[start : start + BLOCK]
             while len(buffer) > BLOCK:
                 end = _last_boundary(buffer)
                 yield buffer[:end]
@@ -64,13 +64,8 @@ def split(block: bytearray) -> Split:
     empty = numpy.flatnonzero(lengths == 0)
     is_short[empty] = is_space[starts[empty] - 1]
     short = numpy.flatnonzero(is_short)
-    eight_bytes_at = numpy.ndarray(len(text) - 7, KEY, text, strides=(1,))
-    # No word holds a space now, so spaces can pad it. The XOR makes that padding all zero bits.
-    keys = eight_bytes_at[starts.take(short)] ^ EIGHT_SPACES
-    keys &= _FIRST_BYTES.take(lengths.take(short))
-    sixteen_bytes_at = numpy.ndarray(max(0, len(text) - 15), "V16", text, strides=(1,))
-    pairs = sixteen_bytes_at[starts.take(medium)].view(KEY).reshape(-1, 2) ^ EIGHT_SPACES
-    pairs[:, 1] &= _FIRST_BYTES.take(lengths.take(medium) - 8)
+    keys = _packed(text, starts.take(short), lengths.take(short), 1).ravel()
+    pairs = _packed(text, starts.take(medium), lengths.take(medium), 2)
 
     for word in numpy.flatnonzero(lengths > LONGEST_WORD)[::-1]:
         cuts = [starts[word]]
@@ -81,6 +76,19 @@ def split(block: bytearray) -> Split:
     wanted = array(pyarrow.bool_(), len(is_long), numpy.packbits(is_long, bitorder="little"))
     pool = pyarrow.system_memory_pool()  # Arrow's own pool would keep the memory after counting
     return keys, pairs, pyarrow.compute.filter(strings(offsets, data), wanted, memory_pool=pool)
+
+
+def _packed(
+    text: bytearray, starts: numpy.ndarray, lengths: numpy.ndarray, width: int
+) -> numpy.ndarray:
+    """A row of `width` integers for each word, which must fill all but the last of them."""
+    size = width * KEY.itemsize
+    bytes_at = numpy.ndarray(max(0, len(text) - size + 1), f"V{size}", text, strides=(1,))
+    keys = bytes_at[starts].view(KEY).reshape(-1, width)
+    # No word holds a space now, so spaces can pad it. The XOR makes that padding all zero bits.
+    keys ^= EIGHT_SPACES
+    keys[:, -1] &= _FIRST_BYTES.take(lengths - (size - KEY.itemsize))
+    return keys
 
 
 def _last_boundary(buffer: bytearray) -> int:
