@@ -63,6 +63,8 @@ def run(method: str, text: Path, out: Path) -> tuple[float, float, str | None]:
     if method in OURS:
         text = text.with_suffix(OURS[method])
         command = ["-m", "companion", "train-tokenizer", str(text), f"--out={out}", "--overwrite"]
+    elif method == "count-words":
+        command = ["-m", "companion", method, str(text), f"--out={out / 'counts.parquet'}"]
     else:
         command = [
             "-c",
@@ -133,7 +135,8 @@ def compare(corpora: Path, scratch: Path, copies: int) -> None:
     print(f"  Same pieces as sentencepiece, in the same order: {same}")
 
 
-def hard_cases() -> Iterator[tuple[str, Iterator[str]]]:
+def hard_cases() -> Iterator[tuple[str, str, Iterator[str]]]:
+    """For each, what it is, the method that it is hard for, and its text."""
     rng = random.Random(0)
     han = [chr(0x4E00 + i) for i in range(5000)]
 
@@ -141,8 +144,11 @@ def hard_cases() -> Iterator[tuple[str, Iterator[str]]]:
         return "".join(rng.choices(alphabet, k=length))
 
     word = functools.partial(text, string.ascii_letters, 14)
-    yield "5 million unique strings", (f"{word()} {word()}\n" for _ in range(2_500_000))
-    yield "one line of random Chinese", (text(han, 10_000) for _ in range(3000))
+    pairs = (f"{word()} {word()}\n" for _ in range(2_500_000))
+    yield "5 million unique strings", "companion", pairs
+    yield "one line of random Chinese", "companion", (text(han, 10_000) for _ in range(3000))
+    short_words = (text(string.ascii_lowercase, 5) + " " for _ in range(20_000_000))
+    yield "counting 20 million random five-letter words", "count-words", short_words
 
 
 def main(corpora: Path) -> None:
@@ -151,10 +157,10 @@ def main(corpora: Path) -> None:
         for copies in (1, 10):
             compare(corpora, scratch, copies)
         print("\nAt the default cap of 2,000 MB")
-        for label, parts in hard_cases():
+        for label, method, parts in hard_cases():
             with (scratch / "hard.txt").open("w", encoding="utf-8") as file:
                 file.writelines(parts)
-            seconds, megabytes, _ = run("companion", scratch / "hard.txt", scratch / "companion")
+            seconds, megabytes, _ = run(method, scratch / "hard.txt", scratch / method)
             size = (scratch / "hard.txt").stat().st_size / 1e6
             print(f"  {label}, {size:.0f} MB: {seconds:.1f} s, {megabytes:,.0f} MB", flush=True)
 
