@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +32,6 @@ _INVISIBLE = {
     "hold a combining accent, which is kept as it is, not composed": r"[\x{300}-\x{36F}]",
     "are only spaces, from blank-looking lines or the ends of lines": "^▁+$",
 }
-_PARTS = "from_text", "from_tables"  # the tables in which partial counts pile up
 _DUCKDB_MEMORY = "250MB"
 _SLICE_BYTES = 32_000_000  # how much of a table one query groups or sorts
 _ROW_BYTES = 16  # what a row counts for, besides its word
@@ -98,9 +97,8 @@ class Counts:
         self.db, self._corpus = db, corpus
         self.sources: set[str] = set()  # the fingerprints of the files that were counted
         self._tally = Tally()
-        self._compact_at = dict.fromkeys(_PARTS, _SPARE_ROWS)
-        for parts in _PARTS:
-            db.execute(f"CREATE TABLE {parts} (word VARCHAR, count BIGINT)")
+        self._compact_at = _SPARE_ROWS
+        db.execute("CREATE TABLE counts (word VARCHAR, count BIGINT)")
 
     def ask(self, query: str) -> Any:
         """The one value that `query` gives."""
@@ -137,10 +135,9 @@ class Counts:
             while batch := list(itertools.islice(blocks, _BLOCKS_PER_BATCH)):
                 bar.update(sum(map(len, batch)))
                 batches.append(pool.submit(list, map(words.split, batch)))
-                wait(batches[:-2])  # so that reading cannot run ahead and fill the memory
                 if len(batches) == _BATCHES_PER_ROUND:
                     if counting:
-                        counting.result()
+                        counting.result()  # so that reading cannot run ahead and fill the memory
                     counting, batches = pool.submit(self._add_round, batches), []
             if counting:
                 counting.result()
@@ -170,9 +167,9 @@ class Counts:
                     )
                 starts_a_word |= self.ask("SELECT bool_or(word[1] IN (' ', '▁')) FROM shard")
                 self.db.execute(
-                    "INSERT INTO from_tables SELECT replace(word, ' ', '▁'), count FROM shard"
+                    "INSERT INTO counts SELECT replace(word, ' ', '▁'), count FROM shard"
                 )
-                self._compact_if_large("from_tables")
+                self._compact_if_large()
             if file.metadata.num_rows and not starts_a_word:
                 raise CompanionError(
                     f"No word in {path} starts with a space or '▁'. Each word must keep the "
@@ -182,9 +179,6 @@ class Counts:
     def finish(self) -> None:
         # From here on, freed memory must go back to the system, for sentencepiece to use.
         self.db.execute("SET allocator_bulk_deallocation_flush_threshold = '1MB'")
-        self.db.execute("ALTER TABLE from_tables RENAME TO counts")
-        self.db.execute(f"INSERT INTO counts SELECT {words.SPELLING_SQL}, count FROM from_text")
-        self.db.execute("DROP TABLE from_text")
         self.add_up("counts")
         for what, pattern in _INVISIBLE.items():
             found = f"sum(count) FILTER (regexp_matches(word, '{pattern}'))"
@@ -198,11 +192,11 @@ class Counts:
         self._tally.add_short(_joined(short))
         self._tally.add_medium(_joined(medium))
         table = pyarrow.Table.from_arrays([pyarrow.chunked_array(long)], ["word"])
-        self._insert(table, "SELECT word, count(*) FROM batch GROUP BY word")
+        self._insert(table, "SELECT word, count(*) AS count FROM batch GROUP BY word")
         del table, long
         if not self._tally.make_room():
             self._empty_tally()
-        self._compact_if_large("from_text")
+        self._compact_if_large()
 
     def _empty_tally(self) -> None:
         for table in self._tally.take_all():
@@ -210,15 +204,15 @@ class Counts:
 
     def _insert(self, batch: pyarrow.Table, query: str) -> None:
         self.db.register("batch", _Stream(batch))
-        self.db.execute(f"INSERT INTO from_text {query}")
+        self.db.execute(f"INSERT INTO counts SELECT {words.SPELLING_SQL}, count FROM ({query})")
         self.db.unregister("batch")
 
-    def _compact_if_large(self, parts: str) -> None:
+    def _compact_if_large(self) -> None:
         """Summing partial counts now and then keeps the disk's use bounded too."""
-        if self.ask(f"SELECT count(*) FROM {parts}") > self._compact_at[parts]:
+        if self.ask("SELECT count(*) FROM counts") > self._compact_at:
             trim()  # DuckDB will need the memory that the arrays have freed.
-            self.add_up(parts)
-            self._compact_at[parts] = _SPARE_ROWS + 2 * self.ask(f"SELECT count(*) FROM {parts}")
+            self.add_up("counts")
+            self._compact_at = _SPARE_ROWS + 2 * self.ask("SELECT count(*) FROM counts")
 
     def slices(self, table: str, key: str = _WORD_HASH) -> Iterator[str]:
         """Subqueries that cover `table` in the order of `key`, each small enough for the memory.

@@ -13,7 +13,7 @@ Counted = tuple[numpy.ndarray, numpy.ndarray]  # words as rows of two integers, 
 _ROWS_TO_SUM = 2_000_000  # partial counts that may pile up before they are summed
 _TOO_MANY_TO_SUM = 2_500_000  # summing takes about 90 bytes a row
 _FULL = 1_500_000  # with more rows left than this, summing again would gain little
-_ROWS_PER_TABLE = 250_000
+_ROWS_PER_BATCH = 2**17  # DuckDB gives each batch to one thread.
 _GOLDEN_RATIO = numpy.uint64(0x9E3779B97F4A7C15)  # the multiplier of Fibonacci hashing
 
 
@@ -47,12 +47,11 @@ class Tally:
         """Tables of words, padded with spaces, and their counts. A word may have several rows."""
         while self._parts:
             keys, counts = self._parts.pop()
-            for start in range(0, len(keys), _ROWS_PER_TABLE):
-                rows = slice(start, start + _ROWS_PER_TABLE)
-                padded = keys[rows] ^ EIGHT_SPACES
-                words = strings(numpy.arange(len(padded) + 1) * 16, padded.ravel())
-                counted = array(pyarrow.int64(), len(padded), counts[rows])
-                yield pyarrow.Table.from_arrays([words, counted], ["word", "count"])
+            keys ^= EIGHT_SPACES
+            words = strings(numpy.arange(len(keys) + 1) * 16, keys.ravel())
+            counted = array(pyarrow.int64(), len(keys), counts)
+            table = pyarrow.Table.from_arrays([words, counted], ["word", "count"])
+            yield pyarrow.Table.from_batches(table.to_batches(_ROWS_PER_BATCH), table.schema)
 
     def _rows(self) -> int:
         return sum(len(counts) for _, counts in self._parts)

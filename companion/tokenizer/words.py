@@ -25,8 +25,8 @@ KEY = numpy.dtype("<u8")
 EIGHT_SPACES = numpy.frombuffer(b" " * 8, KEY)[0]
 _FIRST_BYTES = numpy.array([256**length - 1 for length in range(9)], KEY)  # a mask for each length
 
-# A counted word, without its padding, and with its leading spaces as sentencepiece spells
-# them. Doing this costs more than counting does, so it is left until each word is there only once.
+# A counted word, without its padding, and with its leading spaces as sentencepiece spells them.
+# Doing this costs more than counting does, so it is left until a word's occurrences are summed.
 SPELLING_SQL = "'▁' || replace(replace(word, ' ', ''), chr(10), '▁')"
 
 

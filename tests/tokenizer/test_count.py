@@ -48,7 +48,7 @@ def test_counts_follow_the_rule_wherever_the_blocks_end(parts, block, multiplier
     with (
         patch.object(words, "BLOCK", block),
         patch.multiple(count, _BLOCKS_PER_BATCH=1, _BATCHES_PER_ROUND=2, _SPARE_ROWS=5),
-        patch.multiple(tally, _ROWS_TO_SUM=8, _TOO_MANY_TO_SUM=20, _FULL=12, _ROWS_PER_TABLE=5),
+        patch.multiple(tally, _ROWS_TO_SUM=8, _TOO_MANY_TO_SUM=20, _FULL=12, _ROWS_PER_BATCH=5),
         patch.object(tally, "_GOLDEN_RATIO", multiplier),
         count.counted(Corpus(iter([text])), None, progress=False) as counts,
     ):
