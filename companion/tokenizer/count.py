@@ -254,8 +254,9 @@ def _joined(arrays: list[numpy.ndarray]) -> numpy.ndarray:
 @contextmanager
 def counted(corpus: Corpus, column: str | None, progress: bool) -> Iterator[Counts]:
     """Count `corpus`, taking in any count tables among its files."""
-    # Each thread holds blocks of its own, and a third takes DuckDB 1.3 past the memory limit.
-    threads = min(os.cpu_count() or 1, 2)
+    # Each thread holds blocks of its own, and a third can take DuckDB past the memory limit.
+    # DuckDB 1 can crash when one of two threads spills a GROUP BY (its pull request 20357).
+    threads = 1 if duckdb.__version__.startswith("1.") else min(os.cpu_count() or 1, 2)
     with tempfile.TemporaryDirectory(prefix="companion-") as scratch:
         config: dict[str, Any] = {
             "threads": threads,

@@ -101,6 +101,16 @@ def test_distinct_words_fit_the_memory_limit_on_many_cores():
     subprocess.run([sys.executable, Path(__file__).with_name("many_cores.py")], check=True)
 
 
+@pytest.mark.parametrize(("version", "threads"), [("1.3.2", 1), ("1.4.3", 1), ("2.0.0", 2)])
+def test_a_duckdb_that_can_crash_in_two_threads_gets_one(version, threads):
+    with (
+        patch("duckdb.__version__", version),
+        patch("os.cpu_count", return_value=64),
+        count.counted(Corpus(iter(["a b"])), None, progress=False) as counts,
+    ):
+        assert counts.ask("SELECT current_setting('threads')") == threads
+
+
 def random_words(number, letters):
     text = numpy.random.default_rng(0).integers(97, 123, (number, letters), numpy.uint8)
     return (row.tobytes().decode() for row in text)
