@@ -31,9 +31,10 @@ class PrincipalComponents:
         """Blend (N, D) embeddings: `outputs` along the large components, and `inputs` elsewhere."""
         return inputs + (outputs - inputs) @ self._scaling(self._eigenvalues / self._damped(1))
 
-    def whitening(self) -> Tensor:
-        """A (D, D) change of basis that keeps a few directions from dominating the logits."""
-        return (self._eigenvectors * self._damped(10).rsqrt()).T
+    def whitening(self) -> tuple[Tensor, Tensor]:
+        """A (D, D) change of basis in which no direction dominates the logits, and its inverse."""
+        sizes = self._damped(10).sqrt()
+        return (self._eigenvectors / sizes).T, self._eigenvectors * sizes
 
     def _damped(self, damping: float) -> Tensor:
         return self._eigenvalues + damping * self._damping_unit

@@ -56,19 +56,27 @@ def distil(
     is_one_piece = torch.tensor([len(pieces) == 1 for pieces in new.spellings])
     correction = Correction(initial, width, exempt=is_one_piece.to(initial.device))
     scale = new.model.inputs[:: 1 + len(new.model.inputs) // 4096].float().std()
+    unscaled = initial / scale  # in the correction's units
 
-    def loss() -> Tensor:
-        inputs = initial + scale * correction()  # (N, D)
-        state_loss = _hidden_state_loss(new, next(batches), inputs, stage.depth)
-        if not new.model.tied:
-            return state_loss
+    def state_loss() -> Tensor:
+        batch = next(batches)
+        embeddings, classes = new.embed(batch.ids, initial), new.classes[batch.ids]
+        embeddings[classes > 0] += scale * correction.of(classes[classes > 0] - 1)
+        student = new.model.early_states(embeddings, stage.depth)[batch.compared]  # (P, D)
+        return _relative_squared_error(student, batch.teacher)
+
+    def kl_divergence() -> Tensor:
         index = torch.randint(len(states.hidden), (_KL_BATCH_SIZE,), generator=corpus.generator)
         batch = states.take(index.to(initial.device))
+        both = correction.scores(scale * batch.hidden, unscaled), batch.hidden @ new.outputs.T
         student, teacher = (  # (S, 1 + N)
-            (new.log_probs(batch, embeddings) / _KL_TEMPERATURE).log_softmax(dim=1)
-            for embeddings in (inputs, new.outputs)
+            (new.class_logits(batch, scores) / _KL_TEMPERATURE).log_softmax(dim=1)
+            for scores in both
         )
-        return state_loss + _KL_WEIGHT * (teacher.exp() * (teacher - student)).sum(dim=1).mean()
+        return (teacher.exp() * (teacher - student)).sum(dim=1).mean()
+
+    def loss() -> Tensor:
+        return state_loss() + _KL_WEIGHT * kl_divergence() if new.model.tied else state_loss()
 
     shared_rate = 4 * stage.learning_rate / width**0.5
     rates = [(correction.per_token, stage.learning_rate), (correction.shared, shared_rate)]
@@ -77,11 +85,9 @@ def distil(
     return (initial + scale * correction()).detach()
 
 
-def _hidden_state_loss(new: NewEmbeddings, batch: _Batch, inputs: Tensor, depth: float) -> Tensor:
-    """The relative squared error of the student's hidden states."""
-    student = new.model.early_states(new.embed(batch.ids, inputs), depth)[batch.compared]  # (P, D)
-    sizes = batch.teacher.square().sum(dim=1).clamp(min=1e-12)
-    return ((student - batch.teacher).square().sum(dim=1) / sizes).sum() / max(len(sizes), 1)
+def _relative_squared_error(student: Tensor, teacher: Tensor) -> Tensor:
+    sizes = teacher.square().sum(dim=1).clamp(min=1e-12)
+    return ((student - teacher).square().sum(dim=1) / sizes).sum() / max(len(sizes), 1)
 
 
 def _batches(new: NewEmbeddings, corpus: TokenizedCorpus, stage: Stage) -> Iterator[_Batch]:

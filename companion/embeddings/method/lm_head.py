@@ -35,16 +35,21 @@ def fit(
 ) -> Tensor:
     """Return output embeddings that predict `labels`, held near `new.outputs` by an L2 penalty."""
     components = PrincipalComponents(states.hidden)
-    whitening, width = components.whitening(), new.outputs.shape[1]
+    whitening, inverse = components.whitening()
+    width = new.outputs.shape[1]
     correction = Correction(torch.cat(piece_outputs(new), dim=1), width)
     bias = new.outputs.new_zeros(len(new.ids), 1, requires_grad=True)  # (N, 1)
+    # The fit works in the whitened basis, because a batch is cheaper to convert than N embeddings.
+    initial, bias_direction = new.outputs @ inverse, components.bias_direction @ inverse
 
-    def outputs() -> Tensor:
-        return new.outputs + correction() @ whitening + bias * components.bias_direction  # (N, D)
+    def change() -> Tensor:
+        return correction() + bias * bias_direction  # (N, D)
 
     def loss() -> Tensor:
-        batch = torch.randint(len(labels), (_BATCH_SIZE,), generator=generator).to(new.model.device)
-        scores = new.log_probs(states.take(batch), outputs()).gather(1, labels[batch])  # (S, 1 + A)
+        index = torch.randint(len(labels), (_BATCH_SIZE,), generator=generator).to(new.model.device)
+        batch = states.take(index)
+        logits = new.class_logits(batch, batch.hidden @ whitening.T @ (initial + change()).T)
+        scores = logits.log_softmax(dim=1).gather(1, labels[index])  # (S, 1 + A)
         likelihood = _TRUE_WEIGHT * scores[:, 0].mean() + (1 - _TRUE_WEIGHT) * scores[:, 1:].mean()
         penalties = (0.3, correction.per_token), (3, correction.shared), (0.1, bias)
         return sum(k * part.square().sum() for k, part in penalties) / len(labels) - likelihood
@@ -52,4 +57,4 @@ def fit(
     rate = 0.5 / width**0.5
     rates = [(correction.per_token, rate), (correction.shared, rate), (bias, 0.06)]
     minimise(loss, rates, steps, on_step)
-    return outputs().detach()
+    return (new.outputs + change() @ whitening).detach()

@@ -68,7 +68,7 @@ class NewEmbeddings:
         count, device = len(self.ids), model.device
         old_ids = [mapping.kept.get(i, 0) for i in range(len(mapping.kept) + count)]
         self._old_ids = torch.tensor(old_ids, device=device)  # (W,)
-        # In `log_probs`, the kept tokens together are class 0, and the new ones are 1 to N.
+        # In `class_logits`, the kept tokens together are class 0, and the new ones are 1 to N.
         self.classes = torch.zeros_like(self._old_ids)  # (W,)
         self.classes[self.ids] = torch.arange(count, device=device) + 1
         self.inputs = torch.zeros(count, model.inputs.shape[1], device=device)  # (N, D)
@@ -91,10 +91,10 @@ class NewEmbeddings:
         sums = [self.model.logits(hidden, part).logsumexp(dim=1) for part in kept_parts]
         return HiddenStates(hidden, torch.stack(sums).logsumexp(dim=0))
 
-    def log_probs(self, states: HiddenStates, outputs: Tensor) -> Tensor:
-        """The (S, 1 + N) log-probabilities of the classes, with `outputs` for the new tokens."""
-        logits = states.hidden @ outputs.T + self.bias * self.model.logit_scale  # (S, N)
-        return torch.cat([states.kept_logsumexp[:, None], logits], dim=1).log_softmax(dim=1)
+    def class_logits(self, states: HiddenStates, scores: Tensor) -> Tensor:
+        """The (S, 1 + N) logits of the classes, from the states times the new output embeddings."""
+        logits = scores + self.bias * self.model.logit_scale  # (S, N)
+        return torch.cat([states.kept_logsumexp[:, None], logits], dim=1)
 
     @torch.no_grad()
     def write_to_model(self) -> None:

@@ -28,6 +28,17 @@ class Correction:
     def __call__(self) -> Tensor:
         return self.per_token + self._features @ self.shared  # (N, D)
 
+    # A batch is far smaller than a large vocabulary, so these two do not build all N corrections.
+
+    def of(self, tokens: Tensor) -> Tensor:
+        """The same as `self()[tokens]`."""
+        own = torch.nn.functional.embedding(tokens, self.per_token)
+        return own + self._features[tokens] @ self.shared
+
+    def scores(self, hidden: Tensor, base: Tensor) -> Tensor:
+        """The same as `hidden @ (base + self()).T`."""
+        return hidden @ (base + self.per_token).T + hidden @ self.shared.T @ self._features.T
+
 
 def minimise(
     loss: Callable[[], Tensor],
