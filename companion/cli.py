@@ -15,7 +15,7 @@ import companion
 from companion.comparison import DEFAULT_BATCH_SIZE, DEFAULT_LIMIT, DEFAULT_MAX_LENGTH
 from companion.embeddings import DEFAULT_STEPS
 from companion.errors import CompanionError, UsageError, printable
-from companion.heap import share_one_heap
+from companion.heap import share_one_heap, use_huge_pages
 
 _OVERWRITE = "Replace this command's own files in the output, and no others."
 _COURSE_MODULES = {
@@ -258,6 +258,7 @@ def extend(model: str, sources: tuple[Path, ...], **options: Any) -> None:
 
     MODEL is a folder or a name on the hub. A SOURCE is as for train-tokenizer.
     """
+    use_huge_pages()
     _say(companion.extend(model, sources, **options))
 
 
@@ -270,6 +271,7 @@ def transplant(model: str, tokenizer: str, sources: tuple[Path, ...], **options:
 
     MODEL and TOKENIZER are folders or names on the hub. A SOURCE is as for train-tokenizer.
     """
+    use_huge_pages()
     _say(companion.transplant(model, tokenizer, sources, **options))
 
 

@@ -1,11 +1,13 @@
-"""Hand freed memory back to the system."""
+"""Tune how memory is allocated, and hand freed memory back to the system."""
 
 import ctypes
 import gc
+import os
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 _M_ARENA_MAX = -8  # from malloc.h
 
@@ -26,6 +28,12 @@ def share_one_heap() -> None:
     """Stop glibc from giving each new thread a heap of its own, whose end `trim` cannot free."""
     if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "mallopt"):
         library.mallopt(_M_ARENA_MAX, 1)
+
+
+def use_huge_pages() -> None:
+    """Ask PyTorch, which reads this setting once, for fewer page faults in its large tensors."""
+    if "torch" not in sys.modules and Path("/sys/kernel/mm/transparent_hugepage").is_dir():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 @contextmanager
