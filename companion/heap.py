@@ -31,7 +31,10 @@ def share_one_heap() -> None:
 
 
 def use_huge_pages() -> None:
-    """Ask PyTorch, which reads this setting once, for fewer page faults in its large tensors."""
+    """Have PyTorch keep large tensors in huge pages, which cause fewer page faults.
+
+    PyTorch reads the setting only once, so this must be called before it is imported.
+    """
     if "torch" not in sys.modules and Path("/sys/kernel/mm/transparent_hugepage").is_dir():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 

@@ -56,27 +56,31 @@ def distil(
     is_one_piece = torch.tensor([len(pieces) == 1 for pieces in new.spellings])
     correction = Correction(initial, width, exempt=is_one_piece.to(initial.device))
     scale = new.model.inputs[:: 1 + len(new.model.inputs) // 4096].float().std()
-    unscaled = initial / scale  # in the correction's units
+    base = initial / scale  # The embeddings are `scale * (base + correction())`.
 
     def state_loss() -> Tensor:
         batch = next(batches)
         embeddings, classes = new.embed(batch.ids, initial), new.classes[batch.ids]
-        embeddings[classes > 0] += scale * correction.of(classes[classes > 0] - 1)
+        is_new = classes > 0  # (B, 1 + T)
+        embeddings[is_new] += scale * correction.of(classes[is_new] - 1)
         student = new.model.early_states(embeddings, stage.depth)[batch.compared]  # (P, D)
         return _relative_squared_error(student, batch.teacher)
 
     def kl_divergence() -> Tensor:
         index = torch.randint(len(states.hidden), (_KL_BATCH_SIZE,), generator=corpus.generator)
         batch = states.take(index.to(initial.device))
-        both = correction.scores(scale * batch.hidden, unscaled), batch.hidden @ new.outputs.T
+        student_scores = correction.scores(scale * batch.hidden, base)  # (S, N)
+        teacher_scores = batch.hidden @ new.outputs.T
         student, teacher = (  # (S, 1 + N)
             (new.class_logits(batch, scores) / _KL_TEMPERATURE).log_softmax(dim=1)
-            for scores in both
+            for scores in (student_scores, teacher_scores)
         )
         return (teacher.exp() * (teacher - student)).sum(dim=1).mean()
 
     def loss() -> Tensor:
-        return state_loss() + _KL_WEIGHT * kl_divergence() if new.model.tied else state_loss()
+        if new.model.tied:
+            return state_loss() + _KL_WEIGHT * kl_divergence()
+        return state_loss()
 
     shared_rate = 4 * stage.learning_rate / width**0.5
     rates = [(correction.per_token, stage.learning_rate), (correction.shared, shared_rate)]
